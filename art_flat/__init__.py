@@ -1,7 +1,8 @@
 """Fast adversarial training for ART, guarded against catastrophic overfitting."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from art_flat.lazy import lazy_names
 
 if TYPE_CHECKING:
     from art_flat.engine.callbacks import Callback as Callback
@@ -38,14 +39,4 @@ _HOMES = {
     "load": "runs.folder",
     "sweep": "evaluation.evaluate",
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'art_flat' has no attribute {name!r}")
-    return getattr(import_module(f"art_flat.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]
+__getattr__, __dir__, __all__ = lazy_names(__name__, _HOMES)

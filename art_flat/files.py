@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from art_flat.errors import InputError
 
 
@@ -38,6 +36,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system lets go when the holder dies, however it dies."""
+    from filelock import FileLock, Timeout
+
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
     try:

@@ -12,11 +12,12 @@ from art.estimators.classification import PyTorchClassifier
 from torch.utils.data import DataLoader
 
 from art_flat import adapter
+from art_flat.device_attack import DeviceAttack
 from art_flat.engine.callbacks import Record, as_callback
 from art_flat.engine.randomness import derive
 from art_flat.engine.schedule import Interval
 from art_flat.errors import InputError, refuse
-from art_flat.interop import DeviceAttack, attack_problems, bind, describe
+from art_flat.interop import attack_problems, bind, describe
 from art_flat.methods import FLAT, Hybrid, Method, method_named
 from art_flat.methods.external import External
 from art_flat.network import Network

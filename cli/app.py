@@ -1,11 +1,13 @@
 """The commands. Each parses, calls ``art_flat`` and prints; torch is imported only once one runs."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from art_flat_cli import flags, printing
 from art_flat_cli.flags import option
+from art_flat_cli.startup import importing
 
 from art_flat import __version__
 from art_flat.recipes import parse_value
@@ -69,11 +71,12 @@ def fit(
     """Train a robust model. With no arguments: scikit-learn's digits, offline. Flags override the recipe."""
     settings = flags.settings(locals())
     with printing.command(quiet, "Run the command again with --resume and the same --out to continue."):
-        from art_flat import runs
+        with importing():
+            from art_flat.runs import Config, fit
 
-        runs.Config(**settings)  # --set must not reach the function's other keywords.
+        Config(**settings)  # --set must not reach the function's other keywords.
         extras: dict[str, Any] = {"onnx": onnx, "tensorboard": tensorboard, "verbose": not quiet}
-        printing.run(runs.fit(recipe, out=out, resume=resume, overwrite=overwrite, **extras, **settings), json)
+        printing.run(fit(recipe, out=out, resume=resume, overwrite=overwrite, **extras, **settings), json)
 
 
 @app.command()
@@ -106,13 +109,14 @@ def evaluate(
     """Measure robust accuracy; by default with APGD-CE + APGD-T. Progress is saved, and picked up again."""
     settings = flags.settings(locals(), but=["eps"])
     with printing.command(quiet, "Run the same command again to continue."):
-        from art_flat import runs
+        with importing():
+            from art_flat.runs import Config, evaluate_target
 
-        runs.Config(**settings)
+        Config(**settings)
         radii = [radius for given in eps or [] for radius in ([given] if "=" in given else flags.split([given]))]
         chosen = flags.split(attacks) or ["apgd"]
         options = {"examples": examples, "restart": restart, "plot": plot, "precision": precision, "verbose": not quiet}
-        printing.reports(runs.evaluate_target(target, eps=radii, attacks=chosen, **(options | settings)), json)
+        printing.reports(evaluate_target(target, eps=radii, attacks=chosen, **(options | settings)), json)
 
 
 @app.command()
@@ -124,7 +128,8 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about runs."""
     with printing.command():
-        from art_flat.runs import write_report
+        with importing():
+            from art_flat.runs import write_report
 
         print(write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html"))
 
@@ -160,7 +165,8 @@ def compare(
     """Run a grid of methods, settings and seeds, and tabulate it. Finished cells are skipped."""
     base = flags.settings(locals()) | ({"recipe": recipe} if recipe else {})
     with printing.command(quiet, "Run the same command again to continue."):
-        from art_flat import compare as comparing
+        with importing():
+            from art_flat import compare as comparing
 
         changes = {
             "base": base,
@@ -194,14 +200,16 @@ def submit(
 ) -> None:
     """Write and verify a RobustBench submission folder. Nothing is sent."""
     with printing.command():
-        from art_flat import runs
+        with importing():
+            from art_flat.runs import submit
 
         paper = {"title": title, "authors": authors, "link": link, "venue": venue}
-        done = runs.submit(
-            run, out=out, name=name, draft=draft, extra_data=extra_data, records=records, data=data, **paper
-        )
+        done = submit(run, out=out, name=name, draft=draft, extra_data=extra_data, records=records, data=data, **paper)
         printing.submission(done, json)
 
 
 def main() -> None:
-    app(prog_name="art-flat")
+    try:
+        app(prog_name="art-flat")
+    finally:
+        gc.freeze()  # Or Python would search all that the job has made for garbage on its way out.

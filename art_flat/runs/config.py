@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
-from art_flat.data import Data, load_data
-from art_flat.data.loading import read_source
+from art_flat.data.loading import load_data, read_source
 from art_flat.data.named import known_name
-from art_flat.data.splits import Found
+from art_flat.data.splits import Data, Found
 from art_flat.engine.fast_path import Precision
 from art_flat.errors import InputError
 from art_flat.methods import Method, method_named
