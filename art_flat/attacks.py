@@ -1,5 +1,6 @@
 """The gradient attack behind every built-in method, as a torchattacks ``Attack``."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -86,11 +87,16 @@ class GradientAttack(Attack):
     def search(self, x: Tensor, y: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For measuring: a misclassified point on each example's path if it met one, else the last; and which did."""
         found = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-        kept = x
-        for here, following in self.walk(x, y, start):
-            wrong = ~self.model.correct(here.outputs, y)
-            kept = torch.where(per_example(wrong & ~found, x), here.point, kept)
-            found, last = found | wrong, following
+        points = x if start is None else start
+        for taken, (here, following) in enumerate(self.walk(x, y, start), 1):
+            found |= ~self.model.correct(here.outputs, y)
+            points = torch.where(per_example(found, x), points, following)
+            # Each new batch size has its price in kernel set-up; on a GPU, more than the broken examples would cost.
+            if x.is_cpu and 4 * int(found.sum()) >= len(x):
+                if (rest := ~found).any():
+                    onward = copy.copy(self)
+                    onward.steps -= taken
+                    points[rest], found[rest] = onward.search(x[rest], y[rest], points[rest])
+                return points, found
         with torch.no_grad():
-            wrong = ~self.model.correct(self.model(last), y)
-        return torch.where(per_example(found, x), kept, last), found | wrong
+            return points, found | ~self.model.correct(self.model(points), y)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
 from art.estimators.classification import PyTorchClassifier
 from tqdm.auto import tqdm
 
@@ -20,6 +21,7 @@ from art_flat.engine.callbacks import Callback, Record
 from art_flat.engine.checkpoints import Checkpoints, brief
 from art_flat.engine.fast_path import draws_random_numbers, dtype_for, fast_path
 from art_flat.engine.loop import Loop
+from art_flat.engine.memory import memory_reused
 from art_flat.engine.randomness import private_streams
 from art_flat.engine.schedule import Schedule
 from art_flat.engine.session import Session
@@ -60,6 +62,7 @@ class Training:
                 distributed.on_leader(lambda: stack.enter_context(sole_writer(folder)))
             # A fixed seed here gives a loader the same sample in every sitting, which is how its data is recognised.
             stack.enter_context(private_streams(0, net.device))
+            stack.enter_context(memory_reused(net.device))
             stack.enter_context(self._training_mode())
             stack.enter_context(self._memory_advice())
             loop = self._assemble(x, y, callbacks, history, stack)
@@ -76,7 +79,7 @@ class Training:
         part = source.batch_size // (layout.world * layout.parts)
         if part < 1:
             raise InputError(f"A batch of {source.batch_size} cannot be split {layout.world * layout.parts} ways.")
-        few_x, few_y = (values[:4] for values in source.sample)
+        few_x, few_y = (values[:2] for values in source.sample)
         refuse(
             [
                 *radius_problems(self.threat, self.method, *source.extremes),
@@ -94,11 +97,11 @@ class Training:
         )
 
         distributed.copy_from_leader(tensors_of(net.model))
-        net.stochastic = draws_random_numbers(net, few_x)
         precision = "float32" if options.precision == "auto" and not self.method.half_precision else options.precision
         updater = Updater(self.classifier.optimizer, net.device, clip_norm=options.clip_norm)
         stack.callback(updater.align_state)
         stack.enter_context(fast_path(net, few_x, dtype_for(precision, net.device)))
+        net.stochastic = draws_random_numbers(net, few_x)
         stack.enter_context(updater.engaged(scale_loss=net.dtype == torch.float16))
         stack.enter_context(self._tuned_backends())
 

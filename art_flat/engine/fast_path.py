@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from art_flat.engine.randomness import private_streams
+from art_flat.engine.cpu_kernels import quick_gradients
+from art_flat.engine.randomness import device_state, host_state, private_streams
 from art_flat.errors import InputError
 from art_flat.network import Network
 
@@ -32,6 +33,8 @@ def fast_path(net: Network, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
         if x.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in net.modules):
             with ExitStack() as layout:
                 layout.enter_context(_channels_last(net.model))
+                if x.is_cpu:
+                    layout.enter_context(quick_gradients(net.model))
                 net.channels_last = True
                 if _runs(net, x):
                     undo.enter_context(layout.pop_all())
@@ -68,9 +71,11 @@ def trial(net: Network, x: Tensor) -> Tensor:
 
 
 def draws_random_numbers(net: Network, x: Tensor) -> bool:
-    """Whether two passes in the model's present mode differ, as they do with dropout."""
+    """Whether a pass in the model's present mode moves a random stream, as dropout does."""
     with net.attacking(), torch.no_grad(), private_streams(0, net.device):
-        return not torch.allclose(net(x), net(x), rtol=1e-3, atol=1e-5, equal_nan=True)
+        before = host_state(), device_state(net.device)
+        net(x)
+        return before != (host_state(), device_state(net.device))
 
 
 def _runs(net: Network, x: Tensor) -> bool:
@@ -94,22 +99,12 @@ def _channels_last(model: nn.Module) -> Iterator[None]:
     for weight in kernels:
         weight.grad = None
         weight.data = weight.data.to(memory_format=torch.channels_last)
-    flattens = [layer for layer in model.modules() if isinstance(layer, nn.Flatten) and not kernels[0].is_cuda]
-    hooks = [layer.register_forward_pre_hook(_keep_gradient_channels_last) for layer in flattens]
     try:
         yield
     finally:
-        for hook in hooks:
-            hook.remove()
         for weight, stride in zip(kernels, strides, strict=True):
             weight.grad = None
             weight.data = weight.data.new_empty_strided(weight.shape, stride).copy_(weight.data)
-
-
-def _keep_gradient_channels_last(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """A flattened map's gradient comes back channels-first, and CPU kernels are slow on mixed layouts."""
-    if inputs[0].ndim == 4 and inputs[0].requires_grad and not torch.compiler.is_compiling():
-        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 @contextmanager

@@ -44,3 +44,8 @@ def host_state() -> int:
     """A value that changes when anything draws from a random stream on the host."""
     _, keys, position, *_ = np.random.get_state()
     return hash((random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()))
+
+
+def device_state(device: torch.device) -> bytes:
+    """A value that changes when anything draws from a GPU's own stream."""
+    return torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""

@@ -55,7 +55,8 @@ class Updater:
                     if isinstance(value, Tensor) and name == "step":
                         state[name] = value.to(parameter.device if counts_on_device else "cpu")
                     elif isinstance(value, Tensor) and value.shape == parameter.shape:
-                        state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                        if (value.stride(), value.device) != (parameter.stride(), parameter.device):
+                            state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                     elif isinstance(value, Tensor):
                         state[name] = value.to(parameter.device)
                 # Fused SGD would leave this uninitialised if the first step overflowed.

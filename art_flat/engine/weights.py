@@ -13,6 +13,11 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
+def is_small(model: nn.Module) -> bool:
+    """Whether a few hundred extra passes would go unnoticed."""
+    return sum(parameter.numel() for parameter in model.parameters()) < 1_000_000
+
+
 @torch.no_grad()
 def assign(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for target, value in zip(targets, values, strict=True):

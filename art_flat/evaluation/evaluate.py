@@ -21,8 +21,9 @@ from art_flat.data.examples import Examples, data_digest
 from art_flat.engine import distributed
 from art_flat.engine.checkpoints import brief
 from art_flat.engine.fast_path import Precision, dtype_for, trial
+from art_flat.engine.memory import memory_reused
 from art_flat.engine.randomness import derive, private_streams, seed_all
-from art_flat.engine.weights import state_digest
+from art_flat.engine.weights import is_small, state_digest
 from art_flat.errors import InputError, TrainingError, refuse
 from art_flat.evaluation.autoattack import AutoAttacks
 from art_flat.evaluation.judge import Judge, fast_copy
@@ -75,7 +76,7 @@ def evaluate(
     net, threat = adapter.network_of(classifier), adapter.threat_of(classifier, eps, norm)
     distributed.join(net.device)
     shape, classes = tuple(classifier.input_shape), classifier.nb_classes
-    with private_streams(settings.seed, net.device), net.evaluating():
+    with private_streams(settings.seed, net.device), memory_reused(net.device), net.evaluating():
         examples, labels = Expected(shape, classes, threat).read(*(as_pair(x) if y is None else (x, y)))
         labels = class_indices(labels)
         refuse(threat.swallows(*examples.extremes, share=1.001))
@@ -211,8 +212,7 @@ class _Run:
             seed_all(derive(self.settings.seed), self.judge.exact.device)
             # On a large model the checks stay in proportion to the attacks.
             effort = len(self.x) * sum(stage.passes for suite in suites for stage in suite.stages)
-            small = sum(parameter.numel() for parameter in self.judge.exact.model.parameters()) < 1_000_000
-            size = 32 if small else min(32, self.batch_size, max(2, effort // 1000))
+            size = 32 if is_small(self.judge.exact.model) else min(32, self.batch_size, max(2, effort // 1000))
             checks = Checks(self.judge, self.auto, self.x, self.y, predicted, size)
             found = distributed.on_leader(lambda: list(checks.findings(survived, square_ran="square" in keys)))
             self.ledger.findings[name] = found

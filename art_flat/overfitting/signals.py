@@ -16,6 +16,7 @@ from torch import Tensor
 
 from art_flat.adapter import network_of, threat_of
 from art_flat.data.checks import Expected
+from art_flat.engine.memory import memory_reused
 from art_flat.errors import InputError
 from art_flat.overfitting.diagnosis import Reading
 from art_flat.overfitting.probe import Probe, over_batches
@@ -86,7 +87,8 @@ def measure(what: Callable[[Probe], T], classifier: PyTorchClassifier, x: Any, y
     """Check the inputs, then apply ``what`` to a probe of each batch."""
     net, threat = network_of(classifier), threat_of(classifier, eps, norm)
     examples, labels = Expected(tuple(classifier.input_shape), classifier.nb_classes, threat).read(x, y)
-    return over_batches(what, net, threat, examples, labels, batch_size=128)
+    with memory_reused(net.device):
+        return over_batches(what, net, threat, examples, labels, batch_size=128)
 
 
 def _values(what: Callable[[Probe], Tensor], *arguments: Any) -> np.ndarray:
