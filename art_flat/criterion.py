@@ -42,6 +42,7 @@ class Criterion:
         self.classes = classes
         self.batch_loss: Any = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
         self._reduction = getattr(loss, "reduction", None)
+        self.summed = self._reduction == "sum"
         self._example_loss = copy.copy(self.batch_loss)
         if self._reduction is not None:
             self._example_loss.reduction = "none"
@@ -53,7 +54,7 @@ class Criterion:
         losses = self._example_loss(outputs, target)
         if losses.ndim > 1:
             losses = losses.flatten(1).sum(1) if self._reduction in ("sum", "batchmean") else losses.flatten(1).mean(1)
-        if self._reduction == "sum":
+        if self.summed:
             return losses * len(losses)
         weights = self.batch_loss.weight if isinstance(self.batch_loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
         if weights is not None and self._reduction == "mean" and target.ndim == 1:

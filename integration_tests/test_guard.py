@@ -71,6 +71,15 @@ def test_the_rule_names_each_failure():
     assert diverged.kind == "diverged"
 
 
+def test_a_model_that_fgsm_nearly_always_fools_has_not_overfitted():
+    def verdict(fgsm, classes, best=None):
+        counts = (1000 // classes,) * classes
+        return diagnose(Reading(1000, 0.9, fgsm, 0.0, 1.0, counts, counts), best).kind
+
+    assert [verdict(0.04, 10), verdict(0.06, 10), verdict(0.04, 100)] == ["healthy", "overfitting", "overfitting"]
+    assert verdict(0.04, 10, best=Reading(1000, 0.8, 0.3, 0.28)) == "overfitting"
+
+
 def test_probes_spread_out_while_calm_and_close_in_when_signals_stir():
     pace, intervals = Pace(), []
     for _ in range(7):
@@ -178,6 +187,28 @@ def test_divergence_returns_the_last_healthy_weights_or_raises(digits):
     for guard in ("pgd", None):
         with pytest.raises(TrainingError, match="diverged.*learning rate"):
             trained(wrap(mlp()), *digits, Exploding(after=0), guard=guard)
+
+
+@pytest.mark.parametrize("steps", [2, 10, 25])
+def test_a_few_steps_on_a_collapsed_model_are_not_silent(digits, unguarded, steps):
+    classifier = prone()
+    classifier.model.load_state_dict(unguarded[0].get_classifier().model.state_dict())
+    classifier.optimizer.param_groups[0]["lr"] = 1e-5
+    with pytest.warns(RobustnessWarning, match="not robust"):
+        trained(classifier, digits[0][: 32 * steps], digits[1][: 32 * steps], "fgsm", eps=EPS, guard="pgd")
+
+
+@pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")
+def test_looks_stay_in_proportion_to_a_short_run(digits):
+    def probes(steps):
+        trainer = trainer_for(wrap(convnet()), "fgsm", eps=0.2, guard="pgd")
+        trainer.fit(digits[0][: 16 * steps], digits[1][: 16 * steps], 16, 1)
+        return trainer.history[0]["probes"]
+
+    assert all(probe["examples"] <= max(16, probe["step"]) for probe in probes(100))
+    assert [probe["step"] for probe in probes(30)] == [30]
+    (unlearnt,) = probes(3)
+    assert unlearnt["pgd"] is None and unlearnt["fgsm"] is not None
 
 
 def test_a_constant_predictor_is_reported(digits):

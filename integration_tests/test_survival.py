@@ -77,7 +77,7 @@ def test_a_shuffling_loader_resumes(few, own_generator):
 
 @pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")
 def test_the_guards_state_resumes(digits):
-    options = {"guard": Guard(tolerance=0, steps=2), "eps": 0.2, "epochs": 6, "eps_ramp_epochs": 0.5}
+    options = {"guard": Guard(tolerance=0, steps=2), "eps": 0.15, "epochs": 16, "eps_ramp_epochs": 0.5}
     data = digits[0][:480], digits[1][:480]
     # Stop in the middle of a recovery.
     after = next(record["epoch"] for record in sitting(data, "fgsm", **options).history if record["guard_steps"])

@@ -1,7 +1,7 @@
 """Deciding when to probe, and probing: inside our loop or anyone else's."""
 
 from dataclasses import asdict, dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -40,6 +40,9 @@ class Pace:
         # A run that has collapsed once will again, so long intervals must be earned back.
         self.ceiling = 2 * SHORTEST if alarm else min(LONGEST, self.ceiling + SHORTEST * calm)
         self.interval = min(2 * self.interval, self.ceiling) if calm else SHORTEST
+        self.wait(step)
+
+    def wait(self, step: int) -> None:
         self.due, self.baseline = step + self.interval, None
 
     def stirred(self, signals: dict[str, float]) -> bool:
@@ -66,29 +69,38 @@ class Watch:
         self.best: Reading | None = None
         self.probes = 0
 
-    def read(self, rows: slice = slice(None), strength: float = 1.0) -> Reading:
+    def read(self, rows: slice = slice(None), strength: float = 1.0, *, pgd: bool = True) -> Reading:
         """All processes get the first one's reading, and so make the same decisions."""
         threat, x, y = self.threat.scaled(strength), self.x[rows], self.y[rows]
 
         def measure() -> Reading:
-            parts = over_batches(Probe.reading, self.net, threat, x, y, batch_size=self.batch_size, seed=self.probes)
+            one = partial(Probe.reading, pgd=pgd)
+            parts = over_batches(one, self.net, threat, x, y, batch_size=self.batch_size, seed=self.probes)
             return reduce(add, parts)
 
         return distributed.on_leader(measure)
 
-    def probe(self, step: int, strength: float = 1.0) -> Diagnosis:
-        """Judge the network at ``strength`` times the radius, and set the time of the next probe."""
-        draws = max(1, len(self.x) // min(_DRAW, max(32, 2 * self.batch_size)))
+    def allowance(self, step: int) -> int:
+        """The most examples that one look may take, so that looking stays in proportion to the training so far."""
+        return min(len(self.x), max(16, step * self.batch_size // 16))
+
+    def probe(self, step: int, strength: float = 1.0, most: int | None = None) -> Diagnosis:
+        """Judge the network at ``strength`` times the radius on up to about ``most`` examples; time the next probe."""
+        most = most or len(self.x)
+        draws = len(self.x) // min(most, _DRAW, max(32, 2 * self.batch_size))
         spans = [slice(len(self.x) * draw // draws, len(self.x) * (draw + 1) // draws) for draw in range(draws)]
         reading = self.read(spans[self.probes % draws], strength)
-        for extra in range(1, draws):
-            if not reading.gap_range()[0] <= self.tolerance < reading.gap:
+        for extra in range(1, draws * most // len(self.x)):
+            if not reading.exceeds(self.tolerance) or reading.gap_range()[0] > self.tolerance:
                 break
             reading += self.read(spans[(self.probes + extra) % draws], strength)
         self.probes += 1
         verdict = diagnose(reading, self.best, tolerance=self.tolerance)
         alarm = verdict.kind == "overfitting"
-        self.pace.after_probe(step, calm=not alarm and reading.gap <= self.tolerance, alarm=alarm)
+        if alarm or reading.gap <= self.tolerance or reading.exceeds(self.tolerance):
+            self.pace.after_probe(step, calm=not alarm and reading.gap <= self.tolerance, alarm=alarm)
+        else:  # A gap in a model that has learnt nothing yet is no alarm, but earns no longer interval.
+            self.pace.wait(step)
         if verdict.healthy and strength == 1 and (self.best is None or reading.pgd >= self.best.pgd):
             self.best = reading
         return verdict

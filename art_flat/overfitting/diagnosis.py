@@ -53,6 +53,15 @@ class Reading:
         """The share of the examples that survive FGSM which PGD breaks. Being relative, it suits any accuracy."""
         return max(0.0, 1 - self.pgd / self.fgsm) if self.fgsm else 0.0
 
+    @property
+    def feeble(self) -> float:
+        """Half of what guessing would score; 0 if the classes were not counted."""
+        return 0.5 / len(self.labelled) if self.labelled else 0.0
+
+    def exceeds(self, tolerance: float) -> bool:
+        """Whether the gap is too wide. A model that FGSM itself nearly always fools has not overfitted to it."""
+        return self.gap > tolerance and self.fgsm >= self.feeble
+
     def gap_range(self, z: float = NOISE) -> tuple[float, float]:
         return wilson(self.gap, self.fgsm * self.examples, z)
 
@@ -90,7 +99,7 @@ def diagnose(reading: Reading, best: Reading | None = None, *, tolerance: float 
     least_gap = reading.gap_range()[0]
     # Healthy runs dip by a third at a high learning rate, so only a fall by half counts.
     fallen = best is not None and reading.pgd_range()[1] < 0.5 * best.pgd_range()[0]
-    if least_gap > tolerance:
+    if reading.exceeds(tolerance) and least_gap > tolerance:
         grave = fallen or least_gap > tolerance + GRAVE
         return Diagnosis("overfitting", reading, f"Catastrophic overfitting: {accuracies}.", grave)
     if best is not None and fallen:

@@ -81,7 +81,9 @@ class Guardian:
             self.closing = True
             session.announce("closing", f"The run keeps relapsing, so {type(self.recovery).__name__} finishes it.")
         stirred = signals is not None and not self.ailing and pace.stirred(signals)
-        if session.step >= session.total_steps or not (stirred or session.step >= pace.due):
+        # The final look stands in for a routine probe that falls just before it.
+        last = session.total_steps - (1 if stirred or self.ailing or self.recovering else SHORTEST + 1)
+        if session.step > last or not (stirred or session.step >= pace.due):
             return
         verdict = self._probe()
         if verdict.kind == "diverged":
@@ -100,7 +102,8 @@ class Guardian:
             self._probe()
 
     def _probe(self) -> Diagnosis:
-        verdict = self.watch.probe(self.session.step, self.session.strength)
+        step = self.session.step
+        verdict = self.watch.probe(step, self.session.strength, self.watch.allowance(step))
         self._note(verdict.reading, verdict.kind)
         if verdict.healthy:
             self._keep(verdict.reading)
@@ -180,13 +183,13 @@ class Guardian:
         if chosen.weights is not None:
             self.session.adopt(chosen.weights)
         verdict, accuracy = chosen.verdict, f"{chosen.verdict.reading.pgd:.0%} PGD accuracy"
-        self._note(verdict.reading, verdict.kind, final=True)
+        self._note(verdict.reading, verdict.kind, final=True, **({} if chosen.attacked else {"pgd": None}))
         if verdict.kind == "diverged":
             raise Diverged(f"{verdict} There are no healthy weights to go back to.")
         if chosen is not last:
             had = "diverged" if last.verdict.kind == "diverged" else f"{last.verdict.reading.pgd:.0%}"
             self._warn("restored", f"Returning {chosen.name} weights, at {accuracy}; the last had {had}.")
-        feeble = 0.5 / self.session.net.loss.classes
+        feeble = verdict.reading.feeble
         never_learnt = verdict.kind != "constant" and verdict.reading.fgsm < feeble
         if verdict.grave and not never_learnt:
             self._warn("not-robust", f"The returned model is not robust. {verdict}")
@@ -196,7 +199,7 @@ class Guardian:
 
     def _note(self, reading: Reading, verdict: str, **more: Any) -> None:
         figures = {name: getattr(reading, name) for name in ("examples", "clean", "fgsm", "pgd")}
-        self.session.note("probes", **figures, verdict=verdict, **more)
+        self.session.note("probes", **(figures | {"verdict": verdict} | more))
 
     def _tell(self, kind: str, message: str) -> None:
         """The first event of a kind is a warning; repeats would bury the progress bar."""

@@ -1,7 +1,9 @@
 """Measurements of a network around one batch. None changes a weight, a buffer or a mode."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, reduce
+from itertools import islice
 from operator import add
 from typing import Any, TypeVar
 
@@ -21,6 +23,8 @@ from art_flat.threat import Threat
 
 T = TypeVar("T")
 PGD_STEPS = 10
+_LIGHT = 110_000
+"""Input values in a batch that needs little memory, whatever the network."""
 
 
 class Probe:
@@ -50,15 +54,23 @@ class Probe:
         return GradientAttack(self.net, self.threat, steps=PGD_STEPS, step_size=0.25)
 
     @torch.no_grad()
-    def losses(self, point: Tensor) -> Tensor:
-        return self.net.loss(self.net(point), self.y)
+    def outputs_at(self, points: Iterable[Tensor]) -> list[Tensor]:
+        """For each version of the batch. Those of a small batch share passes, which a large network makes faster."""
+        waiting, outputs = iter(points), list[Tensor]()
+        while together := list(islice(waiting, max(1, 16 // len(self.x)))):
+            outputs += self.net(torch.cat(together)).chunk(len(together))
+        return outputs
+
+    def losses_at(self, points: Iterable[Tensor]) -> Tensor:
+        """Examples × points."""
+        return torch.stack([self.net.loss(outputs, self.y) for outputs in self.outputs_at(points)], dim=1)
 
     def rise(self) -> Tensor:
         """How much FGSM raises each loss. An example whose loss falls is abnormal."""
         return self.net.loss(self.fgsm_outputs, self.y) - self.clean.losses
 
     def lpr(self, k: float = 0.1) -> Tensor:
-        inner = self.losses(self.x.lerp(self.fgsm, k))
+        inner = self.losses_at([self.x.lerp(self.fgsm, k)])[:, 0]
         return linear_perturbation_rate(self.clean.losses, inner, self.clean.losses + self.rise(), k)
 
     def lpr_t(self) -> Tensor:
@@ -76,22 +88,25 @@ class Probe:
     def curve(self, direction: str, fractions: Sequence[float]) -> Tensor:
         """Losses (examples × fractions) along the FGSM or PGD perturbation."""
         end = self.pgd if direction == "pgd" else self.fgsm
-        return torch.stack([self.losses(self.threat.clip(self.x.lerp(end, float(t)))) for t in fractions], dim=1)
+        return self.losses_at(self.threat.clip(self.x.lerp(end, float(t))) for t in fractions)
 
     def surface(self, fractions: Sequence[float]) -> Tensor:
         """Losses (examples × FGSM fractions × PGD fractions) at sums of the two perturbations."""
         u, v = self.fgsm - self.x, self.pgd - self.x
-        grid = [self.losses(self.threat.clip(self.x + a * u + b * v)) for a in fractions for b in fractions]
-        return torch.stack(grid, dim=1).view(-1, len(fractions), len(fractions))
+        grid = self.losses_at(self.threat.clip(self.x + a * u + b * v) for a in fractions for b in fractions)
+        return grid.view(-1, len(fractions), len(fractions))
 
-    def reading(self) -> Reading:
-        """Accuracies in which an example counts against an attack only if it survived the weaker ones too."""
+    def reading(self, *, pgd: bool = True) -> Reading:
+        """Accuracies in which an example counts against an attack only if it survived the weaker ones too.
+
+        Without ``pgd``, FGSM's accuracy stands in for PGD's, as its upper bound.
+        """
         clean = self.net.correct(self.clean.outputs, self.y)
         fgsm = clean & self.net.correct(self.fgsm_outputs, self.y)
         # On a GPU a new batch size costs more (cuDNN tunes for it) than attacking examples that are already lost.
         rows = slice(None) if self.x.is_cuda else fgsm
         x, y, broken = self.x[rows], self.y[rows], torch.zeros_like(fgsm)
-        if len(x):
+        if pgd and len(x):
             broken[rows] = self._pgd_attack().search(x, y, self.threat.random_start(x))[1]
         classes = self.net.loss.classes
         predicted = self.net.scores(self.clean.outputs).argmax(1)
@@ -110,6 +125,9 @@ def over_batches(
     measure: Callable[[Probe], T], net: Network, threat: Threat, x: Any, y: Tensor, *, batch_size: int, seed: int = 0
 ) -> list[T]:
     """Measure each batch of ``x`` (a tensor or ``Examples``), in eval mode and on a random stream of its own."""
+    # On a CPU, passes over a few small inputs are mostly overhead. A summed loss would grow with a larger batch.
+    if net.device.type == "cpu" and not net.loss.summed:
+        batch_size = max(batch_size, min(128, _LIGHT // math.prod(x.shape[1:])))
     spans = [slice(first, first + batch_size) for first in range(0, len(x), batch_size)]
     with net.evaluating(), private_streams(seed, net.device):
         return [

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from art_flat.engine.session import Session, Snapshot
 from art_flat.engine.weights import swapped_in
+from art_flat.intervals import wilson
 from art_flat.overfitting.detector import SHORTEST, Watch
-from art_flat.overfitting.diagnosis import Diagnosis, diagnose
+from art_flat.overfitting.diagnosis import NOISE, Diagnosis, Reading, diagnose
 
 
 class Kept(NamedTuple):
@@ -24,38 +25,48 @@ class Candidate(NamedTuple):
     weights: list[Tensor] | None
     """None stands for those that the model holds."""
     verdict: Diagnosis
+    attacked: bool
+    """Whether PGD was run on them."""
 
 
 def select(session: Session, watch: Watch, kept: Sequence[Kept], *, may_replace: bool) -> tuple[Candidate, Candidate]:
     """The last weights (averaged, if averaging is on), and those to return: others only if clearly better."""
 
-    def judged(name: str, weights: list[Tensor] | None, examples: int | None = None) -> Candidate:
+    most, pgd = watch.allowance(session.step), session.step >= SHORTEST or _beats_guessing(session, watch)
+
+    def judged(name: str, weights: list[Tensor] | None, rows: slice, so_far: Reading | None = None) -> Candidate:
         with swapped_in(session.net.model, weights):
-            return Candidate(
-                name, weights, diagnose(watch.read(slice(examples)), watch.best, tolerance=watch.tolerance)
-            )
+            reading = watch.read(rows, pgd=pgd) if so_far is None else so_far + watch.read(rows, pgd=pgd)
+        return Candidate(name, weights, diagnose(reading, watch.best, tolerance=watch.tolerance), pgd)
 
     def doubtful(verdict: Diagnosis) -> bool:
+        if session.step < SHORTEST:  # There is no snapshot to compare with, and a near-constant model is usual.
+            return verdict.kind != "constant" and not _calm(verdict, watch.tolerance)
         return not _calm(verdict, watch.tolerance) or any(k.pgd > verdict.reading.pgd_range()[1] for k in kept)
 
     usual, *others = _versions("last", None if session.average is None else session.average.values, None)
-    # A short run gets a short look, and the whole pool only if that leaves a doubt.
+    # A short run gets a short look, and a longer one only if that leaves a doubt.
     seen = session.step * watch.batch_size
     glance = max(4, min(16, seen // 32), seen // 100)
-    last = judged(*usual, glance)
-    # Before the first probe there is no snapshot to compare with, and a near-constant model is to be expected.
-    if session.step < SHORTEST and last.verdict.kind in ("healthy", "constant"):
-        return last, last
-    if doubtful(last.verdict) and glance < len(watch.x):
-        last = judged(*usual)
+    last = judged(*usual, slice(glance))
+    if doubtful(last.verdict) and glance < most:
+        last = judged(*usual, slice(glance, most), last.verdict.reading)
     chosen = last
     if may_replace and doubtful(last.verdict):
-        for step, snapshot in {k.step: k.snapshot for k in kept}.items():
+        # Weights that had learnt nothing yet can replace only diverged ones.
+        least = 0.0 if last.verdict.kind == "diverged" else last.verdict.reading.feeble
+        for step, snapshot in {k.step: k.snapshot for k in kept if k.pgd >= least}.items():
             others += _versions(f"step {step}'s", snapshot["average"], snapshot["weights"])
-        for other in (judged(*version) for version in others):
+        for other in (judged(*version, slice(most)) for version in others):
             if _clearly_better(other.verdict, chosen.verdict, watch.tolerance):
                 chosen = other
     return last, chosen
+
+
+def _beats_guessing(session: Session, watch: Watch) -> bool:
+    """From the last epoch's accuracy under its own attack. A model that does not has not overfitted to that attack."""
+    accuracy, examples = session.history[-1].get("accuracy", 1.0), session.steps_per_epoch * watch.batch_size
+    return wilson(accuracy, examples, NOISE)[0] > 1 / session.net.loss.classes
 
 
 def _versions(

@@ -117,7 +117,10 @@ def plot_examples(arrays: Arrays, class_names: Sequence[str] = ()) -> Figure:
                 guess = int(arrays[f"{kind}_predictions"][column])
                 name = class_names[guess] if guess < len(class_names) else str(guess)
                 axes.set_title(
-                    _text(name, 16), fontsize=9, color="black" if guess == arrays["labels"][column] else "firebrick"
+                    _text(name, 16),
+                    y=1,
+                    fontsize=9,
+                    color="black" if guess == arrays["labels"][column] else "firebrick",
                 )
     return figure
 
@@ -169,7 +172,8 @@ def _panels(*titles: tuple[str, str], height: float = 3.4) -> tuple[Figure, Any]
     figure = Figure(figsize=(10, height), layout="constrained")
     panels = figure.subplots(1, len(titles), squeeze=False)[0]
     for axes, (title, across) in zip(panels, titles, strict=True):
-        axes.set(title=title, xlabel=across)
+        axes.set_title(title, y=1)  # Left to matplotlib, finding this height takes a sixth of the drawing time.
+        axes.set_xlabel(across)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         if across == "epoch":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from art_flat.files import write_text
@@ -35,5 +36,7 @@ def _png(figure: Figure) -> str:
     with warnings.catch_warnings():
         # The tables show such names in the browser's own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(image, format="png", dpi=110, pil_kwargs={"compress_level": 3})
+        figure.set_dpi(110)
+        # savefig would draw it twice.
+        FigureCanvasAgg(figure).print_png(image, pil_kwargs={"compress_level": 3})
     return base64.b64encode(image.getvalue()).decode()

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from art.estimators.classification import PyTorchClassifier
 
-from art_flat.data import Data
 from art_flat.data.examples import data_digest
 from art_flat.data.sources import Layout, batch_spans
+from art_flat.data.splits import Data
 from art_flat.engine import distributed
 from art_flat.engine.callbacks import Record, TensorBoard
 from art_flat.engine.checkpoints import brief
+from art_flat.engine.memory import memory_reused
+from art_flat.engine.weights import is_small
 from art_flat.errors import InputError, refuse
 from art_flat.evaluation.evaluate import evaluate
 from art_flat.evaluation.result import Report, eps_text
@@ -93,7 +95,7 @@ def fit(
     if resume and out is not None and not asked and not (Path(out) / "config.toml").exists():
         raise InputError(f"{out} holds no run to resume. Start it again with the original command.")
     folder = RunFolder(Path(out or distributed.on_leader(lambda: free_name(Path(asked.get("data", "digits")).stem))))
-    with ExitStack() as stack:
+    with memory_reused(torch.device(device)), ExitStack() as stack:
         distributed.on_leader(lambda: stack.enter_context(claimed(folder.path, resume=resume, overwrite=overwrite)))
         layers = distributed.on_leader(lambda: _begin(folder, layers))
         hooks = [*callbacks, *([TensorBoard(folder.path / "tensorboard")] if tensorboard else [])]
@@ -200,9 +202,10 @@ def _conclude(
     def write() -> None:
         folder.add_evaluation(report)
         export(classifier.model, facts.shape, folder.path / "model.pt2", folder.path / "model.onnx" if onnx else None)
-        # Each example costs some 150 passes, which a short run would notice.
-        most = max(2, config.epochs * facts.train_examples // 400)
-        folder.write_diagnostics(diagnostics(classifier, *(data.validation or data.test), most=most, **threat))
+        # At full detail each example costs over 100 passes, which a short run would notice.
+        most = max(config.epochs * facts.train_examples // 400, 2 if is_small(classifier.model) else 0)
+        x, y = data.validation or data.test
+        folder.write_diagnostics(diagnostics(classifier, x, y, most=most or 1, points=11 if most else 5, **threat))
         write_report([folder.path], folder.path / "report.html")
 
     distributed.on_leader(write)
