@@ -1,28 +1,27 @@
-"""Short jobs from a cold trainer, set-up and guard included, each beside its ART counterpart. Times are seconds.
+"""Short jobs from a cold start, each beside its ART counterpart. Times are median seconds.
 
-Training is FGSM from a random start, against ART's FBF trainer; evaluation is PGD-20, against ART's PGD. The command is
-timed as a whole process beside a script that trains, attacks and saves with ART. ART has no report.
+Training is FGSM from a random start, against ART's FBF trainer; evaluation is PGD-20, against ART's PGD. A call from
+Python is the first in its process, with checks and guard; the start-up rows time a script up to that call. A command is
+timed as a whole process. ART has no report.
 """
 
-import io
+import multiprocessing
 import subprocess
 import sys
 import tempfile
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from statistics import median
 
 import numpy as np
-from art.attacks.evasion import FastGradientMethod, ProjectedGradientDescent
-from art.data_generators import NumpyDataGenerator
-from common import DEVICE, MODELS, arguments, build, header, random_data, row, timed
-from peers import EPS, art_fit, art_trainer
-
-from art_flat import FastAdversarialTrainer, evaluate
-from art_flat.runs import write_report
+from common import DEVICE, arguments, header, row, timed
+from short_jobs import Job, in_python
 
 # Small and large batch, examples to train on, epochs, and examples to test on.
-JOBS = {
+SIZES = {
     "cpu": {
         "mlp": (32, 1024, 20480, 3, 2048),
         "cnn": (32, 512, 5120, 2, 512),
@@ -38,89 +37,82 @@ JOBS = {
         "resnet50": (16, 128, 2048, 1, 256),
     },
 }[DEVICE]
+PLAIN = {"cnn": ["model.width=16", "model.activation=relu"], "resnet18": ["model.activation=relu"]}
+"""Settings that make the command's model the one that the ART script builds."""
+
+Timers = Iterator[tuple[str, list[Callable[[], float]]]]
 
 
-def art_attack(classifier: Any, x: np.ndarray, y: np.ndarray, batch_size: int, *, fgsm: bool = False) -> None:
-    pgd = ProjectedGradientDescent(
-        classifier, eps=EPS, eps_step=EPS / 8, max_iter=20, num_random_init=1, batch_size=batch_size, verbose=False
-    )
-    classifier.predict(x, batch_size)
-    for attack in [pgd, FastGradientMethod(classifier, eps=EPS, batch_size=batch_size)][: 1 + fgsm]:
-        classifier.predict(attack.generate(x, y), batch_size)
+def python_timers(job: Job) -> Timers:
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch", "torch._dynamo", "art"])
+
+    def seconds(call: str, ours: bool) -> float:
+        with ProcessPoolExecutor(1, processes) as fresh:
+            return fresh.submit(in_python, job, call, ours).result()
+
+    for call in ("fit", "fit_generator", "evaluate"):
+        yield call, [partial(seconds, call, True), partial(seconds, call, False)]
 
 
-def art_script(model: str, file: str, batch_size: str, epochs: str) -> None:
-    data, classifier = np.load(file), build(model, MODELS[model])
-    art_fit("fast", classifier)(data["x_train"], data["y_train"], int(batch_size), int(epochs))
-    art_attack(classifier, data["x_test"], data["y_test"], int(batch_size), fgsm=True)
-    classifier.save("model", str(Path(file).parent))
+def process_seconds(*words: object) -> float:
+    command = [sys.executable, *map(str, words)]
+    return timed(lambda: subprocess.run(command, cwd=Path(__file__).parent, check=True, capture_output=True))
 
 
-def in_python(model: str, size: int) -> None:
-    _, _, count, epochs, tests = JOBS[model]
-    x, y = random_data(count, MODELS[model])
-
-    def fresh() -> Any:
-        return build(model, MODELS[model])
-
-    def ours() -> FastAdversarialTrainer:
-        return FastAdversarialTrainer(fresh(), "fast", eps=EPS, verbose=False)
-
-    def batches() -> NumpyDataGenerator:
-        return NumpyDataGenerator(x, np.eye(10, dtype=np.float32)[y], size, shuffle=True)
-
-    # Labelled by the model itself, so that every example has to be attacked.
-    attacked = fresh()
-    own_labels = attacked.predict(x[:tests]).argmax(1)
-    pairs = {
-        "fit": (lambda: ours().fit(x, y, size, epochs), lambda: art_fit("fast", fresh())(x, y, size, epochs)),
-        "fit_generator": (
-            lambda: ours().fit_generator(batches(), epochs),
-            lambda: art_trainer("fast", fresh(), size).fit_generator(batches(), epochs),
-        ),
-        "evaluate": (
-            lambda: evaluate(attacked, x[:tests], own_labels, eps=EPS, attacks="pgd", batch_size=size, verbose=False),
-            lambda: art_attack(attacked, x[:tests], own_labels, size),
-        ),
-    }
-    for job, works in pairs.items():
-        with redirect_stderr(io.StringIO()):
-            mine, theirs = map(timed, works)
-        row([model, size, job, mine, theirs, theirs / mine])
+def startup_timers() -> Timers:
+    """Whole scripts that stop once they have a classifier. ART comes first, which is the worse order for art-flat."""
+    for job, name, optimizer in (("fit", "FastAdversarialTrainer", "'sgd'"), ("evaluate", "evaluate", None)):
+        imports = [f"from art_flat import {name}", "pass"]
+        ending = f"from common import build; build('mlp', (64,), optimizer={optimizer})"
+        yield job, [partial(process_seconds, "-c", f"import torch, art; {line}; {ending}") for line in imports]
 
 
-def as_commands(model: str, size: int) -> None:
-    _, _, count, epochs, tests = JOBS[model]
-    x, y = random_data(count + tests, MODELS[model])
+def command_timers(job: Job) -> Timers:
     with tempfile.TemporaryDirectory() as scratch:
         file, out = f"{scratch}/data.npz", f"{scratch}/run"
-        np.savez(file, x_train=x[:count], y_train=y[:count], x_test=x[count:], y_test=y[count:])
-        name = f"torchvision:{model}" if model == "resnet50" else model
-        flags = f"--model {name} --method fast --eps 8/255 --epochs {epochs} --batch-size {size} --lr 0.01"
-        plain = {"cnn": ["model.width=16", "model.activation=relu"], "resnet18": ["model.activation=relu"]}.get(
-            model, []
-        )
-        flags += "".join(f" --set {setting}" for setting in ["optimizer=sgd", "augment=none", "ema=0", *plain])
-        commands = [
-            [sys.executable, "-m", "art_flat_cli", "fit", "--data", file, "--out", out, *flags.split()],
-            [sys.executable, "-c", f"import breadth; breadth.art_script('{model}', '{file}', {size}, {epochs})"],
-        ]
-        here = Path(__file__).parent
-        mine, theirs = (
-            timed(lambda c=c: subprocess.run(c, cwd=here, check=True, capture_output=True)) for c in commands
-        )
-        row([model, size, "command", mine, theirs, theirs / mine])
-        row([model, size, "report", timed(lambda: write_report([out], f"{scratch}/report.html")), "–", "–"])
+        np.savez(file, **job.data())
+        model = f"torchvision:{job.model}" if job.model == "resnet50" else job.model
+        training = f"--model {model} --method fast --eps 8/255 --epochs {job.epochs} --lr 0.01 --overwrite".split()
+        for setting in ["optimizer=sgd", "augment=none", "ema=0", *PLAIN.get(job.model, [])]:
+            training += ["--set", setting]
+        ours, size = partial(partial, process_seconds, "-m", "art_flat_cli"), ["--batch-size", job.batch_size]
+
+        def script(name: str) -> Callable[[], float]:
+            return partial(process_seconds, "-c", f"from short_jobs import Job, {name}; {name}({job}, {file!r})")
+
+        yield "art-flat fit", [ours("fit", "--data", file, "--out", out, *size, *training), script("fit_script")]
+        attacking = ours("evaluate", out, "--attacks", "pgd", "--restart", *size)
+        yield "art-flat evaluate", [attacking, script("evaluate_script")]
+        yield "art-flat report", [ours("report", out)]
+
+
+def figures(timers: list[Callable[[], float]], repeats: int) -> list[object]:
+    """The sides take turns, so that a slow spell of the machine falls on both."""
+    rounds = [[timer() for timer in timers] for _ in range(repeats)]
+    mine, *theirs = map(median, zip(*rounds, strict=True))
+    return [mine, *([*theirs, theirs[0] / mine] if theirs else "––")]
 
 
 def main() -> None:
-    options = arguments(__doc__, models=list(JOBS), parts=["python", "command"])
-    header("Model", "Batch", "Job", "art-flat", "ART", "Ratio")
+    parts = {"python": python_timers, "command": command_timers}
+    options = arguments(
+        __doc__,
+        models=list(SIZES),
+        parts=["start-up", *parts],
+        data=["noise", "learnable"],
+        repeats=3,
+        examples_factor=1.0,
+    )
+    header("Model", "Batch", "Data", "Job", "art-flat", "ART", "Ratio")
+    for name, timers in startup_timers() if "start-up" in options.parts else ():
+        row([*"–––", f"start-up for {name}", *figures(timers, 3 * options.repeats)])
     for model in options.models:
-        for size in JOBS[model][:2] if "python" in options.parts else ():
-            in_python(model, size)
-        for size in JOBS[model][:2] if "command" in options.parts else ():
-            as_commands(model, size)
+        *batch_sizes, examples, epochs, tests = SIZES[model]
+        examples, tests = (round(count * options.examples_factor) for count in (examples, tests))
+        for size, data, part in product(batch_sizes, options.data, [part for part in parts if part in options.parts]):
+            for name, timers in parts[part](Job(model, size, examples, epochs, tests, data == "learnable")):
+                row([model, size, data, name, *figures(timers, options.repeats)])
 
 
 if __name__ == "__main__":

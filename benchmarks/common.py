@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
 
-from art_flat.adapter import classifier_for
 from art_flat.models.architectures import ARCHITECTURES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -59,7 +59,7 @@ class Whole(torch.nn.Module):
 
 
 def build(
-    model: str, shape: tuple[int, ...], *, seed: int = 0, optimizer: str = "sgd", lr: float = 0.01, **settings: Any
+    model: str, shape: tuple[int, ...], *, seed: int = 0, optimizer: Any = "sgd", lr: float = 0.01, **settings: Any
 ) -> PyTorchClassifier:
     """A fresh ten-class classifier over inputs in 0..1."""
     torch.manual_seed(seed)
@@ -70,16 +70,18 @@ def build(
     else:
         net = ARCHITECTURES[model](shape, 10, **settings).to(DEVICE)
     net = Whole(net)
-    chosen = (
-        torch.optim.Adam(net.parameters(), lr) if optimizer == "adam" else torch.optim.SGD(net.parameters(), lr, 0.9)
+    kinds = {"adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
+    chosen = optimizer and kinds[optimizer](net.parameters(), lr)
+    return PyTorchClassifier(
+        net, torch.nn.CrossEntropyLoss(), shape, 10, optimizer=chosen, clip_values=(0.0, 1.0), preprocessing=None
     )
-    return classifier_for(net, shape, 10, bounds=(0.0, 1.0), device=DEVICE, optimizer=chosen)
 
 
-def random_data(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Training takes as long on noise as on pictures."""
+def random_data(count: int, shape: tuple[int, ...], *, learnable: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Noise, on which a step takes as long as on pictures. If ``learnable``, each class has a pattern under it."""
     rng = np.random.default_rng(0)
-    return rng.random((count, *shape), dtype=np.float32), rng.integers(0, 10, count)
+    x, y = rng.random((count, *shape), dtype=np.float32), rng.integers(0, 10, count)
+    return ((x + rng.random((10, *shape), dtype=np.float32)[y]) / 2 if learnable else x), y
 
 
 def timed(work: Callable[[], Any]) -> float:

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-import torchattacks
 from art.attacks.evasion import ProjectedGradientDescent
 from art.defences.trainer import (
     AdversarialTrainerFBFPyTorch,
@@ -43,6 +42,8 @@ def art_fit(method: str, classifier: PyTorchClassifier) -> Fit:
 
 def torchattacks_fit(method: str, classifier: PyTorchClassifier, *, tuned: bool) -> Fit:
     """The loop that torchattacks' users write. ``tuned`` adds channels-last and, on a GPU, float16."""
+    import torchattacks  # Not at the top, where ART's timed scripts would pay for it.
+
     model, optimizer, device = classifier.model, classifier.optimizer, classifier.device
     half = tuned and device.type == "cuda"
     if tuned:
