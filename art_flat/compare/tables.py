@@ -5,6 +5,7 @@ import io
 import re
 import statistics
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,7 +120,7 @@ class Comparison:
             if (pairs := [(cell.seconds, cell.accuracies[attack]) for cell in cells if cell.seconds])
         }
         if points:
-            figure = plot_tradeoff(points, self._heading(attack))
+            figure = partial(plot_tradeoff, points, self._heading(attack))
             sections.append(Section("Robustness against training time", "One point for each seed.", figure))
         write_page(folder / "results.html", self.grid.title, sections)
 

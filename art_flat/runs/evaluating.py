@@ -100,7 +100,7 @@ def evaluate_target(
             if run is not None:
                 distributed.on_leader(partial(run.add_evaluation, report))
         if run is not None:
-            distributed.on_leader(lambda: write_report([run.path], run.path / "report.html"))
+            distributed.on_leader(lambda: write_report([run.path], run.path / "report.html", redraw=False))
     if plot is not None:
         distributed.on_leader(lambda: plot_sweep(reports).savefig(plot))
     return reports

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +43,19 @@ class _Run:
         return [event for record in self.history for event in record["events"]]
 
 
-def write_report(folders: Sequence[str | Path], out: str | Path) -> Path:
-    """What ``art-flat report`` does: one self-contained page, with several runs overlaid."""
+def write_report(folders: Sequence[str | Path], out: str | Path, *, redraw: bool = True) -> Path:
+    """What ``art-flat report`` does: one self-contained page, with several runs overlaid.
+
+    :param redraw: False keeps those figures in ``out`` whose data has not changed.
+    """
     if not folders or Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError("A report needs at least one run folder, and an output file that ends in .html.")
     names = [Path(folder).resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
     runs = {name: _Run.read(folder) for name, folder in zip(names, folders, strict=True)}
-    write_page(Path(out), ", ".join(runs), [*_results(runs), *_training(runs), *_geometry(runs), _settings(runs)])
+    sections = [*_results(runs), *_training(runs), *_geometry(runs), _settings(runs)]
+    write_page(Path(out), ", ".join(runs), sections, redraw=redraw)
     return Path(out)
 
 
@@ -85,7 +90,7 @@ def _results(runs: dict[str, _Run]) -> Iterator[Section]:
     yield Section("Results", note, table=table, alerts=list(dict.fromkeys(alerts)))
     sweeps = {f"{name}: {attacks}, L{norm}": found for (name, attacks, norm, _), found in curves.items() if found[1:]}
     if sweeps:
-        yield Section("Accuracy against the radius", figure=plots.plot_sweep(sweeps))
+        yield Section("Accuracy against the radius", figure=partial(plots.plot_sweep, sweeps))
     for name, run in runs.items():
         if run.evaluations:
             last = run.evaluations[-1]
@@ -98,10 +103,10 @@ def _training(runs: dict[str, _Run]) -> Iterator[Section]:
     if not (histories := _by_name(runs, "history")):
         return
     note = "In a collapse FGSM accuracy holds or rises while PGD accuracy falls. Marks along the top are guard events."
-    yield Section("Accuracy over time", note, plots.plot_accuracy(histories))
-    yield Section("Loss over time", figure=plots.plot_loss(histories))
+    yield Section("Accuracy over time", note, partial(plots.plot_accuracy, histories))
+    yield Section("Loss over time", figure=partial(plots.plot_loss, histories))
     note = "With negative LPR or rising FOSC, one step misses the worst case. FLAT can collapse without either."
-    yield Section("LPR and FOSC", note, plots.plot_signals(histories))
+    yield Section("LPR and FOSC", note, partial(plots.plot_signals, histories))
     events = [
         (name, f"{e['epoch']:.2f}", e["step"], e["kind"], e["message"])
         for name, run in runs.items()
@@ -114,13 +119,13 @@ def _geometry(runs: dict[str, _Run]) -> Iterator[Section]:
     if not (measured := _by_name(runs, "measured")):
         return
     note = "A healthy loss rises steadily in both directions. After a collapse it humps and falls along FGSM's."
-    yield Section("Perturbation-loss curve", note, plots.plot_loss_curve(measured))
-    yield Section("Loss surface", figure=plots.plot_loss_surface(measured))
+    yield Section("Perturbation-loss curve", note, partial(plots.plot_loss_curve, measured))
+    yield Section("Loss surface", figure=partial(plots.plot_loss_surface, measured))
     for name, run in runs.items():
         if run.measured is not None:
             note = "Titles are predictions; wrong ones are red. The difference is stretched to be visible."
             yield Section(
-                f"Clean and adversarial examples: {name}", note, plots.plot_examples(run.measured, run.classes)
+                f"Clean and adversarial examples: {name}", note, partial(plots.plot_examples, run.measured, run.classes)
             )
 
 
