@@ -73,8 +73,10 @@ def run(done: "Run", as_json: bool) -> None:
     report, folder = done.report, done.folder.path
     assert report is not None
     alarms = sum(event["kind"] == "alarm" for event in done.events)
+    compiling = f", {done.compile_seconds:.1f} s of it compiling" if done.compile_seconds else ""
     lines = [
-        f"Trained for {len(done.history)} epochs in {done.training_seconds:.1f} s ({done.seconds:.1f} s in all).",
+        f"Trained for {len(done.history)} epochs in {done.training_seconds:.1f} s{compiling} "
+        f"({done.seconds:.1f} s in all).",
         *([f"The guard raised {alarms} alarm{'s' * (alarms > 1)}; the report has the details."] if alarms else []),
         str(report),
         *(f"Warning: {warning}" for warning in done.warnings),
@@ -87,6 +89,7 @@ def run(done: "Run", as_json: bool) -> None:
         "robust": report.robust,
         "epochs": len(done.history),
         "training_seconds": done.training_seconds,
+        "compile_seconds": done.compile_seconds,
         "seconds": done.seconds,
         "events": done.events,
         "warnings": [*done.warnings, *report.warnings],

@@ -1,11 +1,14 @@
 """The GPU path, as far as a CPU can show it. test_cuda.py has the rest."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torchattacks
 from replay import CpuRecorder, tensors
-from support import adam, close, convnet, events, flat_weights, mlp, sgd, trained, trainer_for, wrap
+from support import adam, cli, close, convnet, events, flat_weights, mlp, sgd, trained, trainer_for, wrap
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -219,6 +222,13 @@ def test_a_compiled_model_trains_the_same(few, monkeypatch, precision):
         eager - flat_weights(convnet())
     ).norm()
     assert len(graphs) == 2  # The attack's pass and the training pass; not probes, nor the ragged batch.
+
+
+def test_compilation_is_reported_for_the_epoch_that_paid_for_it(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: model)
+    assert "s of it compiling" in cli("fit", "--epochs", 2, "--set", "compile=true", "--out", "run").stdout
+    first, second = map(json.loads, Path("run/history.jsonl").read_text().splitlines())
+    assert 0 < first["compile_seconds"] <= first["seconds"] and "compile_seconds" not in second
 
 
 def test_a_failed_compilation_falls_back(few, monkeypatch, caplog):

@@ -77,7 +77,7 @@ class Loop:
         order, draws = (np.random.default_rng([self.seed, epoch, stream]) for stream in range(2))
         epoch_draw = draws.random()
         totals: dict[str, tuple[float, int]] = {}
-        taken_over, guarded = 0, True
+        taken_over, guarded, self.stepper.compile_seconds = 0, True, 0.0
         for batch in self._batches(epoch, order):
             clock = Clock(session.step, min(1.0, session.step / session.total_steps), draws, epoch_draw)
             method, plan = self.method, self.method.plan(clock)
@@ -110,6 +110,7 @@ class Loop:
             "epoch": epoch + 1,
             "step": session.step,
             "seconds": time.perf_counter() - started,
+            **({"compile_seconds": self.stepper.compile_seconds} if self.stepper.compile_seconds else {}),
             "lr": rate,
             "eps": strength * float(self.stepper.threat.eps.max()),
             **means,

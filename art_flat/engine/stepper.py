@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
@@ -66,6 +67,9 @@ class Stepper:
         self._knob_values: dict[str, float] = {}
         self._sums: dict[tuple[str, ...], Tensor] = {}
         self._counts: dict[tuple[str, ...], int] = defaultdict(int)
+        self._compiled_for: set[Hashable] = set()
+        self.compile_seconds = 0.0
+        """Spent in the first compiled step of each kind, which is when torch compiles."""
 
     def step(self, method: Method, plan: Plan, batch: Batch, strength: float) -> None:
         for name, value in {**plan.knobs, "strength": strength}.items():
@@ -86,6 +90,7 @@ class Stepper:
         self._counts[names] += len(batch.x)
 
     def _run(self, key: Hashable, work: Callable[[Tensor, Tensor], _Outcome], batch: Batch) -> _Outcome:
+        compiles, started = self.net.compiled is not None and key not in self._compiled_for, time.perf_counter()
         try:
             return self.graphs.run(key, work, batch.x, batch.y)
         except Exception as error:
@@ -95,6 +100,10 @@ class Stepper:
             self.net.compiled = None
             self.graphs.clear()
             return self.graphs.run(key, work, batch.x, batch.y)
+        finally:
+            if compiles:
+                self._compiled_for.add(key)
+                self.compile_seconds += time.perf_counter() - started
 
     def collect(self) -> dict[str, tuple[float, int]]:
         """Each metric's sum and count since the last call, over all processes. This waits for the device."""

@@ -58,6 +58,11 @@ class Run:
         return sum(record["seconds"] for record in self.history)
 
     @property
+    def compile_seconds(self) -> float:
+        """The part of ``training_seconds`` that went on ``torch.compile``."""
+        return sum(record.get("compile_seconds", 0.0) for record in self.history)
+
+    @property
     def events(self) -> list[Record]:
         return [event for record in self.history for event in record["events"]]
 
