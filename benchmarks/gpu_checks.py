@@ -1,66 +1,90 @@
-"""Every check that needs a GPU, in slices of under ten minutes. Run it again until it says that all are done.
+"""Every check that needs a GPU, in slices of under ten minutes. Run it again until it says that all have run.
 
-Each check's output goes to a log in --out. Training and evaluation that a slice cuts short are resumed by the next.
+A check's output goes to NAME.log in --out, or to NAME.failed; delete either to repeat the check. Training and
+evaluation that a slice cuts short are resumed by the next.
 """
 
 import argparse
+import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def checks(data: str, out: Path) -> dict[str, tuple[str, str]]:
-    """By name: what to look for, and the arguments to Python."""
+class Check(NamedTuple):
+    goal: str
+    arguments: str
+    """To Python."""
+    minutes: float
+    """It starts only with this much of the slice left, as a cut would spoil its timing. These are estimates."""
+    resumes: bool = False
+
+
+def checks(data: str, out: Path) -> dict[str, Check]:
     command, scripts, data = "-m art_flat_cli", shlex.quote(str(ROOT / "benchmarks")), shlex.quote(data)
-    runs = shlex.quote(str(out))
-    fit = f"{command} fit --quiet --resume --data {data}"
-    wide = f"{fit} --recipe flat-paper --method fgsm --eps 16/255 --epochs 12 --lr 0.2 --set schedule=one-cycle"
+    runs, tests = shlex.quote(str(out)), shlex.quote(str(ROOT / "integration_tests/test_cuda.py"))
+    wide = "--recipe flat-paper --method fgsm --eps 16/255 --epochs 12 --lr 0.2 --set schedule=one-cycle"
     single_step = " ".join(f"--only {name}" for name in ("FGSM", "FastAT", "StableAT", "GradAlign", "FLAT"))
+    table = f"{command} compare flat-table1 --quiet --data {data} --seeds 0 -n 1000 {single_step} --out {runs}/table1"
 
-    def recipe(name: str, goal: str) -> dict[str, tuple[str, str]]:
-        return {
-            name: (goal, f"{fit} --recipe {name} --out {runs}/{name}"),
-            f"{name}-apgd": (goal, f"{command} evaluate --quiet {runs}/{name}"),
-        }
+    def fit(name: str, goal: str, minutes: float, settings: str = "") -> dict[str, Check]:
+        arguments = f"fit --quiet --resume --data {data} {settings or f'--recipe {name}'} --out {runs}/{name}"
+        return {name: Check(goal, f"{command} {arguments}", minutes, resumes=True)}
 
-    return {
-        "tests": ("no failures", f"-m pytest -q -n 0 {shlex.quote(str(ROOT / 'integration_tests/test_cuda.py'))}"),
-        **recipe("cifar10-quick", "20 s of training, 77% clean, 43.5% robust"),
-        **recipe("cifar10", "120 s of training, 80% clean, 50% robust"),
-        **{
-            f"speed-{method}": (
-                "4× torchattacks, 1.5× its memory at most; FGSM 5× ART",
-                f"{scripts}/speed.py --methods {method}",
-            )
-            for method in ("fgsm", "flat", "pgd", "trades")
-        },
-        "flat-paper": (
-            "81.5% clean and 47.5% PGD in under 240 s",
-            f"{fit} --recipe flat-paper --out {runs}/flat-paper",
-        ),
-        "collapse": ("PGD accuracy near 0", f"{wide} --guard none --out {runs}/collapse"),
-        "collapse-guarded": ("PGD accuracy of 25% or more", f"{wide} --out {runs}/collapse-guarded"),
-        "autoattack-speed": ("2× as fast, within 0.3 points", f"{scripts}/autoattack.py --run {runs}/cifar10"),
-        "guard-cost": (
-            "5% at most",
-            f"{scripts}/guard_cost.py --data {data} --model resnet18 --limit 50000 --eps 0.008",
-        ),
-        "methods": ("no ratio above 1.25", f"{scripts}/methods.py"),
-        **{
-            f"breadth-{model}": ("no ratio below 1", f"{scripts}/breadth.py --models {model}")
-            for model in ("mlp", "cnn", "resnet18", "wrn-28-10", "resnet50")
-        },
-        "cifar10-autoattack": ("50% robust", f"{command} evaluate --quiet {runs}/cifar10 --attacks autoattack"),
-        **recipe("cifar10-best", "480 s of training, 82% clean, 52.5% robust"),
-        "table1": (
-            "the paper's figures, in brackets",
-            f"{command} compare flat-table1 --quiet --data {data} --seeds 0 -n 1000 {single_step} --out {runs}/table1",
-        ),
-    }
+    def evaluate(name: str, goal: str, suite: str) -> dict[str, Check]:
+        arguments = f"{command} evaluate --quiet {runs}/{name} --attacks {suite}"
+        return {f"{name}-{suite}": Check(goal, arguments, 1, resumes=True)}
+
+    def script(name: str, goal: str, minutes: float, arguments: str) -> dict[str, Check]:
+        return {name: Check(goal, f"{scripts}/{arguments}", minutes)}
+
+    found = {"tests": Check("no failures", f"-m pytest -q -n 0 {tests}", 5)}
+    found |= fit("cifar10-quick", "20 s of training, 77% clean", 1) | evaluate("cifar10-quick", "43.5% robust", "apgd")
+    found |= fit("cifar10", "120 s of training, 80% clean", 3.5) | evaluate("cifar10", "50% robust", "apgd")
+    for method in ("fgsm", "flat", "pgd", "trades"):
+        goal = "4× torchattacks, 1.5× its memory at most; FGSM 5× ART"
+        found |= script(f"speed-{method}", goal, 2.5, f"speed.py --methods {method}")
+    found |= fit("flat-paper", "81.5% clean and 47.5% PGD in under 240 s", 5)
+    found |= fit("collapse", "PGD accuracy near 0", 1.5, f"{wide} --guard none")
+    found |= fit("collapse-guarded", "PGD accuracy of 25% or more", 3, wide)
+    found |= script("autoattack-speed", "2× as fast, within 0.3 points", 6, f"autoattack.py --run {runs}/cifar10")
+    healthy = f"guard_cost.py --data {data} --model resnet18 --limit 50000 --eps 0.008"
+    found |= script("guard-cost", "5% at most", 6, healthy)
+    found |= script("methods", "no ratio above 1.25", 4, "methods.py")
+    found |= script("breadth-start-up", "no ratio below 1", 2, "breadth.py --parts start-up --repeats 1")
+    for model, part in product(("mlp", "cnn", "resnet18", "wrn-28-10", "resnet50"), ("python", "command")):
+        arguments = f"breadth.py --models {model} --parts {part} --repeats 1"
+        found |= script(f"breadth-{model}-{part}", "no ratio below 1", 6, arguments)
+    found |= evaluate("cifar10", "50% robust", "autoattack")
+    found |= fit("cifar10-best", "480 s of training, 82% clean", 9) | evaluate("cifar10-best", "52.5% robust", "apgd")
+    return found | {"table1": Check("the paper's figures, in brackets", table, 3, resumes=True)}
+
+
+def run(check: Check, log: Path, seconds: float) -> int | None:
+    """The check's exit status, or None if the time ran out. Its output is added to ``log`` as it comes."""
+    started, status = time.monotonic(), None
+    with log.open("a", buffering=1, encoding="utf-8") as output:
+        output.write(f"Goal: {check.goal}\n$ python {check.arguments}\n")
+        command = [sys.executable, "-u", *shlex.split(check.arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                status = process.wait(seconds)
+        finally:
+            with suppress(ProcessLookupError):  # Its own children would keep the GPU busy.
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        ending = "was cut off after" if status is None else "took"
+        output.write(f"The whole command {ending} {time.monotonic() - started:.1f} s.\n")
+    return status
 
 
 def main() -> None:
@@ -68,26 +92,29 @@ def main() -> None:
     parser.add_argument("--data", default="cifar10", help="CIFAR-10 by name, or as an .npz file")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-checks"))
     parser.add_argument("--minutes", type=float, default=9.5)
-    parser.add_argument("--only", nargs="+", default=[], help="the names of the checks to run")
+    parser.add_argument("--only", nargs="+", metavar="NAME", choices=checks("", Path()), help="any of: %(choices)s")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    deadline, failed = time.monotonic() + 60 * options.minutes, []
-    for name, (goal, arguments) in checks(options.data, options.out).items():
-        log = options.out / f"{name}.log"
-        if log.exists() or (options.only and name not in options.only):
+    out, deadline, first = options.out, time.monotonic() + 60 * options.minutes, True
+    out.mkdir(parents=True, exist_ok=True)
+    chosen = {name: check for name, check in checks(options.data, out).items() if name in (options.only or [name])}
+    again = "This slice is over. Run the same command again."
+    for name, check in chosen.items():
+        running, passed, failed = (out / f"{name}.{state}" for state in ("running", "log", "failed"))
+        if passed.exists() or failed.exists():
             continue
-        print(f"\n== {name}. Goal: {goal}", flush=True)
-        command, left = [sys.executable, *shlex.split(arguments)], deadline - time.monotonic()
-        try:
-            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=left)
-        except subprocess.TimeoutExpired:
-            sys.exit("This slice is over. Run the same command again.")
-        print(done.stdout, flush=True)
-        if done.returncode:
-            failed.append(name)
-        else:
-            log.write_text(f"Goal: {goal}\n$ python {arguments}\n{done.stdout}", encoding="utf-8")
-    sys.exit(f"These checks did not run to the end: {', '.join(failed)}" if failed else print("All checks have run."))
+        if not first and deadline - time.monotonic() < 60 * check.minutes:
+            sys.exit(again)
+        print(f"\n== {name}", flush=True)
+        status = run(check, running, deadline - time.monotonic())
+        print(running.read_text(encoding="utf-8"), flush=True)
+        # One that a whole slice cannot hold, and that starts afresh each time, would block all the rest.
+        if status is None and (check.resumes or not first):
+            sys.exit(again)
+        running.rename(passed if status == 0 else failed)
+        first = False
+    if failures := [name for name in chosen if (out / f"{name}.failed").exists()]:
+        sys.exit(f"All checks have run, but these did not finish: {', '.join(failures)}.")
+    print(f"All checks have run. Compare each log in {out} with the goal at its top.")
 
 
 if __name__ == "__main__":
