@@ -45,7 +45,8 @@ Timers = Iterator[tuple[str, list[Callable[[], float]]]]
 
 def python_timers(job: Job) -> Timers:
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["torch", "torch._dynamo", "art"])
+    # A fork cannot use CUDA if an import has touched it.
+    processes.set_forkserver_preload(["torch", "torch._dynamo", "art"] if DEVICE == "cpu" else [])
 
     def seconds(call: str, ours: bool) -> float:
         with ProcessPoolExecutor(1, processes) as fresh:

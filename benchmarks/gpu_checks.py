@@ -16,6 +16,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -93,7 +95,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-checks"))
     parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--only", nargs="+", metavar="NAME", choices=checks("", Path()), help="any of: %(choices)s")
+    parser.add_argument("--rehearse", action="store_true", help="run without a GPU, to try the commands")
     options = parser.parse_args()
+    if not (options.rehearse or torch.cuda.is_available()):
+        parser.error("torch sees no GPU. To try the commands on the CPU, add --rehearse and another --out.")
     out, deadline, first = options.out, time.monotonic() + 60 * options.minutes, True
     out.mkdir(parents=True, exist_ok=True)
     chosen = {name: check for name, check in checks(options.data, out).items() if name in (options.only or [name])}
