@@ -62,11 +62,13 @@ def process_seconds(*words: object) -> float:
 
 
 def startup_timers() -> Timers:
-    """Whole scripts that stop once they have a classifier. ART comes first, which is the worse order for art-flat."""
+    """Whole scripts that stop once they have a classifier, importing the plugin after torch and ART or before them."""
     for job, name, optimizer in (("fit", "FastAdversarialTrainer", "'sgd'"), ("evaluate", "evaluate", None)):
-        imports = [f"from art_flat import {name}", "pass"]
+        plugin, libraries = f"from art_flat import {name}", "import torch, art"
         ending = f"from common import build; build('mlp', (64,), optimizer={optimizer})"
-        yield job, [partial(process_seconds, "-c", f"import torch, art; {line}; {ending}") for line in imports]
+        for order, ours in (("ART", f"{libraries}; {plugin}"), ("art-flat", f"{plugin}; {libraries}")):
+            scripts = [f"{imports}; {ending}" for imports in (ours, libraries)]
+            yield f"{job}, {order} first", [partial(process_seconds, "-c", script) for script in scripts]
 
 
 def command_timers(job: Job) -> Timers:
