@@ -1,8 +1,5 @@
 """The GPU path, as far as a CPU can show it. test_cuda.py has the rest."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -25,6 +22,7 @@ from art_flat.engine.updates import Updater
 from art_flat.engine.weights import Average
 from art_flat.methods import METHODS, Clock, Method
 from art_flat.network import Network
+from art_flat.runs import RunFolder
 from art_flat.threat import Threat
 
 
@@ -227,7 +225,7 @@ def test_a_compiled_model_trains_the_same(few, monkeypatch, precision):
 def test_compilation_is_reported_for_the_epoch_that_paid_for_it(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda model, **options: model)
     assert "s of it compiling" in cli("fit", "--epochs", 2, "--set", "compile=true", "--out", "run").stdout
-    first, second = map(json.loads, Path("run/history.jsonl").read_text().splitlines())
+    first, second = RunFolder.open("run").history()
     assert 0 < first["compile_seconds"] <= first["seconds"] and "compile_seconds" not in second
 
 

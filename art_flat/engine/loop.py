@@ -77,7 +77,8 @@ class Loop:
         order, draws = (np.random.default_rng([self.seed, epoch, stream]) for stream in range(2))
         epoch_draw = draws.random()
         totals: dict[str, tuple[float, int]] = {}
-        taken_over, guarded, self.stepper.compile_seconds = 0, True, 0.0
+        taken_over, guarded = 0, True
+        self.stepper.compile_seconds = 0.0
         for batch in self._batches(epoch, order):
             clock = Clock(session.step, min(1.0, session.step / session.total_steps), draws, epoch_draw)
             method, plan = self.method, self.method.plan(clock)
