@@ -49,7 +49,7 @@ def cnn(shape: Shape, classes: int, *, width: int = 16, hidden: int = 100, activ
     return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
-def _conv(channels: int, out: int, size: int = 3, stride: int = 1) -> nn.Module:
+def _conv(channels: int, out: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(channels, out, size, stride, size // 2, bias=False)
 
 
@@ -110,9 +110,36 @@ def wide_resnet(shape: Shape, classes: int, *, depth: int = 28, widen: int = 10,
     return _residual(shape, classes, 16, [n * widen for n in (16, 32, 64)], (depth - 4) // 6, activation, True)
 
 
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def quicknet(
+    shape: Shape, classes: int, *, widths: Sequence[int] = (32, 96, 192), blocks: int = 1, activation: str = "silu"
+) -> nn.Module:
+    """A residual network shaped for speed: each stage halves the image, then adds ``blocks`` residual convolutions.
+
+    Narrow layers at full resolution are bound by memory and not by arithmetic, so the stem halves the image at once.
+    Images of over 48 pixels are quartered there.
+    """
+
+    def unit(convolution: nn.Conv2d) -> list[nn.Module]:
+        return [convolution, nn.BatchNorm2d(convolution.out_channels), ACTIVATIONS[activation]()]
+
+    stride = 4 if min(shape[1:]) > 48 else 2 if min(shape[1:]) > 12 else 1
+    layers = unit(nn.Conv2d(shape[0], widths[0], stride + 2, stride, 1, bias=False))
+    for stage, width in enumerate(widths):
+        if stage:
+            layers += unit(_conv(widths[stage - 1], width, 3, 2))
+        layers += [_Residual(*unit(_conv(width, width))) for _ in range(blocks)]
+    return nn.Sequential(*layers, _Pool(), nn.Linear(widths[-1], classes))
+
+
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
     "mlp": mlp,
+    "quicknet": quicknet,
     "resnet18": resnet18,
     "preactresnet18": partial(resnet18, preactivated=True),
     "wrn-28-10": wide_resnet,

@@ -1,0 +1,61 @@
+"""The loop that a good practitioner would write for CIFAR-10 at 8/255, given so many seconds of processor time.
+
+It is FGSM from a random start (torchattacks' FFGSM) with one-cycle SGD and the settings of Wong et al., in
+channels-last. Runs this short underfit, so images are flipped and not shifted. The weights go to --out.
+"""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+import torchattacks
+from common import arguments
+from torch import Tensor, nn
+
+from art_flat.data import load_data
+from art_flat.models.architectures import ARCHITECTURES, Normalized
+
+MEAN, STD = [0.4914, 0.4822, 0.4465], [0.2471, 0.2435, 0.2616]
+
+
+class Mixed(nn.Module):
+    def __init__(self, model: nn.Module, enabled: bool) -> None:
+        super().__init__()
+        self.model, self.enabled = model, enabled
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.enabled):
+            return self.model(x).float()
+
+
+def main() -> None:
+    options = arguments(
+        __doc__, data="cifar10", model="resnet18", settings="{}", bfloat16=0, seconds=600.0, lr=0.2, out="peer.pt"
+    )
+    train = load_data(options.data, validation=0).train
+    x, y = torch.from_numpy(train.x[:]), torch.from_numpy(train.y)
+    torch.manual_seed(0)
+    net = Normalized(ARCHITECTURES[options.model]((3, 32, 32), 10, **json.loads(options.settings)), MEAN, STD, 3)
+    model = Mixed(net.to(memory_format=torch.channels_last), bool(options.bfloat16))
+    attack = torchattacks.FFGSM(model, 8 / 255, 10 / 255)
+    optimizer = torch.optim.SGD(model.parameters(), options.lr, momentum=0.9, weight_decay=5e-4)
+    started, progress, seen = time.process_time(), 0.0, 0
+    while progress < 1:
+        for rows in torch.randperm(len(x)).split(128):
+            if (progress := (time.process_time() - started) / options.seconds) >= 1:
+                break
+            optimizer.param_groups[0]["lr"] = options.lr * min(progress / 0.4, (1 - progress) / 0.6)
+            batch = torch.where(torch.rand(len(rows), 1, 1, 1) < 0.5, x[rows], x[rows].flip(3))
+            batch = batch.contiguous(memory_format=torch.channels_last)
+            loss = nn.functional.cross_entropy(model(attack(batch, y[rows])), y[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            seen += len(rows)
+    torch.save(net.state_dict(), Path(options.out))
+    print(f"{seen / len(x):.1f} epochs in {time.process_time() - started:.0f} s of processor time.")
+
+
+if __name__ == "__main__":
+    main()
