@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from art.attacks import EvasionAttack
@@ -11,19 +11,21 @@ from art.defences.trainer import AdversarialTrainer
 from art.estimators.classification import PyTorchClassifier
 from torch.utils.data import DataLoader
 
-from art_flat import adapter
-from art_flat.device_attack import DeviceAttack
+from art_flat.core.network import Network
+from art_flat.core.scale import radius_too_large
+from art_flat.core.threat import Threat
 from art_flat.engine.callbacks import Record, as_callback
-from art_flat.engine.randomness import derive
-from art_flat.engine.schedule import Interval
 from art_flat.errors import InputError, refuse
-from art_flat.interop import attack_problems, bind, describe
+from art_flat.interop import classifier as adapter
+from art_flat.interop.attacks import attack_problems, bind, describe
+from art_flat.interop.device_attack import DeviceAttack
 from art_flat.methods import FLAT, Hybrid, Method, method_named
 from art_flat.methods.external import External
-from art_flat.network import Network
-from art_flat.threat import Threat
-from art_flat.trainer_options import FitOptions, TrainerOptions
-from art_flat.training import Training
+from art_flat.runtime.modes import plain_torch
+from art_flat.runtime.randomness import derive
+from art_flat.settings.declaration import spelt_out
+from art_flat.settings.training import FitOptions, Interval, TrainerKeywords, TrainerSettings
+from art_flat.training.job import Training
 
 
 class FastAdversarialTrainer(AdversarialTrainer):
@@ -32,27 +34,26 @@ class FastAdversarialTrainer(AdversarialTrainer):
     :param method: A name from ``art_flat.methods.METHODS``, a ``Method``, or torchattacks or ART attacks.
     :param eps: The radius in the units of the raw inputs: one number, or one for each feature, where 0 fixes a feature.
         The guard uses it even where an attack has a radius of its own.
-    :param norm: ``"inf"`` or ``2``.
-    :param ratio: The share of each batch that is attacked.
-    :param eps_ramp_epochs: How long the radius takes to grow from 0; by default the first tenth of the run.
-    :param guard: A ``Guard`` or the name of its policy. None turns it off.
-    :param augment: True for crop and flip, names such as ``"crop"``, or an ``Augment``.
-    :param ema: The decay of a moving average of the weights, which the model then ends with. True means 0.999.
-    :param precision: ``"auto"`` (float16 on a GPU, else float32), ``"float32"``, ``"float16"`` or ``"bfloat16"``.
-    :param accumulate: Pass each batch through the network in this many parts, to save memory.
-    :param clip_norm: Clip the gradient's norm to this.
-    :param compile: Whether to use ``torch.compile``; by default, once a GPU run is seen to be long enough to repay it.
-    :param cuda_graphs: Whether to replay steps from CUDA graphs on a GPU.
-    :param seed: By default one is drawn from torch's global generator.
     :param verbose: Whether to show a progress bar.
     """
 
-    def __init__(self, classifier: PyTorchClassifier, method: Any = "flat", *, eps: Any, **options: Any) -> None:
-        self.options = TrainerOptions(eps=eps, **options)
+    @spelt_out
+    def __init__(
+        self,
+        classifier: PyTorchClassifier,
+        method: Any = "flat",
+        *,
+        eps: Any,
+        verbose: bool = True,
+        **settings: Unpack[TrainerKeywords],
+    ) -> None:
+        self.options, self.eps, self.verbose = TrainerSettings(**settings), eps, verbose
         threat = adapter.threat_of(classifier, eps, self.options.norm)
         problems = list(adapter.training_problems(classifier))
         if threat.low is not None and threat.high is not None:
-            problems += threat.swallows(*(bound.expand(*classifier.input_shape) for bound in (threat.low, threat.high)))
+            problems += radius_too_large(
+                threat, *(bound.expand(*classifier.input_shape) for bound in (threat.low, threat.high))
+            )
         self.method: Method | None = method_named(method) if isinstance(method, str) else None
         if isinstance(method, Method):
             self.method = method
@@ -70,6 +71,7 @@ class FastAdversarialTrainer(AdversarialTrainer):
         self.stopped = False
         """Whether the guard ended the latest ``fit`` early."""
 
+    @plain_torch()
     def fit(  # type: ignore[override]
         self,
         x: Any,
@@ -105,12 +107,14 @@ class FastAdversarialTrainer(AdversarialTrainer):
         )
         listed = callbacks if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
         hooks = [as_callback(callback) for callback in listed]
-        options = TrainerOptions(**{**dict(self.options), "ratio": self.ratio})
+        options = TrainerSettings(**{**dict(self.options), "ratio": self.ratio})
         classifier: Any = self._classifier
         refuse(adapter.training_problems(classifier))
-        net, threat = adapter.network_of(classifier), adapter.threat_of(classifier, options.eps, options.norm)
+        net, threat = adapter.network_of(classifier), adapter.threat_of(classifier, self.eps, options.norm)
         seed = int(torch.randint(2**31, ())) if options.seed is None else options.seed
-        training = Training(classifier, net, threat, self._method(net, threat), options, fit, derive(seed, self._fits))
+        training = Training(
+            classifier, net, threat, self._method(net, threat), options, fit, derive(seed, self._fits), self.verbose
+        )
         self.history = []
         self.stopped = training.run(x, y, hooks, self.history)
         self._fits += 1

@@ -4,12 +4,16 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from art_flat.lazy import collector_paused
+from art_flat_cli.memory import keep_freed_memory
 
 
 @contextmanager
 def importing() -> Iterator[None]:
     """Keep the libraries out of every later garbage collection, the slow one at exit included."""
-    with collector_paused():
+    keep_freed_memory()
+    gc.disable()
+    try:
         yield
         gc.freeze()
+    finally:
+        gc.enable()

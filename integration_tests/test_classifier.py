@@ -11,8 +11,8 @@ from support import adam, close, convnet, flat_weights, mlp, trained, trainer_fo
 from torch import nn
 
 from art_flat import InputError, TrainingError, evaluate
-from art_flat.adapter import network_of
-from art_flat.attacks import slope
+from art_flat.core.attacks import slope
+from art_flat.interop.classifier import network_of
 from art_flat.methods import METHODS, Method
 
 
@@ -151,8 +151,8 @@ def spoilt(x, value):
 
 REFUSED = {
     "8/255": lambda x, y: trained(wrap(mlp()), x, y, eps=8),
-    "swallows": lambda x, y: trained(wrap(mlp(), clip_values=None), x, y, eps=0.6),
-    "swallows the data": lambda x, y: trained(wrap(mlp()), x, y, METHODS["hybrid"](pgd_eps=16)),
+    "covers the whole range": lambda x, y: trained(wrap(mlp(), clip_values=None), x, y, eps=0.6),
+    "whole range of the data": lambda x, y: trained(wrap(mlp()), x, y, METHODS["hybrid"](pgd_eps=16)),
     "at least 0": lambda x, y: trained(wrap(mlp()), x, y, eps=-0.1),
     "broadcasts": lambda x, y: trained(wrap(mlp()), x, y, eps=[0.1, 0.2, 0.1]),
     "outside clip_values": lambda x, y: trained(wrap(mlp()), spoilt(x, 255), y),

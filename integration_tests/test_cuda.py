@@ -71,7 +71,7 @@ def test_host_work_runs_eagerly(digits, captures, caplog, choose):
 
 def test_streamed_data_equals_resident_data(digits, captures, monkeypatch):
     resident = trained(on_gpu(), *digits)
-    monkeypatch.setattr("art_flat.data.sources._fits", lambda size, device: False)
+    monkeypatch.setattr("art_flat.runtime.hardware.Hardware.keeps_resident", lambda self, size: False)
     close(trained(on_gpu(), *digits), resident, 1e-4)
 
 

@@ -10,20 +10,19 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from art_flat import Guard, Muon
-from art_flat.adapter import network_of
-from art_flat.attacks import slope
-from art_flat.criterion import Criterion
+from art_flat.core.attacks import slope
+from art_flat.core.criterion import Criterion
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.sources import Batch
-from art_flat.engine.fast_path import fast_path
+from art_flat.engine.average import Average
 from art_flat.engine.muon import orthogonalise
 from art_flat.engine.stepper import Stepper
 from art_flat.engine.updates import Updater
-from art_flat.engine.weights import Average
+from art_flat.interop.classifier import network_of
 from art_flat.methods import METHODS, Clock, Method
-from art_flat.network import Network
 from art_flat.runs import RunFolder
-from art_flat.threat import Threat
 
 
 @pytest.fixture
@@ -54,7 +53,6 @@ def test_no_step_reads_a_value_back(name, norm):
         METHODS[name](**{"steps": 2} if "steps" in METHODS[name].model_fields else {}),
     )
     net = Network(model, Criterion(nn.CrossEntropyLoss(weight=torch.ones(10)), 10, device), device)
-    net.stochastic = True
     threat = Threat(
         torch.empty((), device=device), norm, torch.empty((), device=device), torch.empty((), device=device)
     )
@@ -153,7 +151,7 @@ def test_a_failed_capture_falls_back(few, recorder, caplog, monkeypatch):
 
 def test_resident_data_gives_the_same_batches(few, monkeypatch):
     expected = trained(wrap(mlp()), *few)
-    monkeypatch.setattr("art_flat.data.sources._fits", lambda size, device: True)
+    monkeypatch.setattr("art_flat.runtime.hardware.Hardware.keeps_resident", lambda self, size: True)
     assert torch.equal(trained(wrap(mlp()), *few), expected)
 
 
@@ -175,7 +173,7 @@ def test_float16_attack_gradients_do_not_underflow(digits):
     net, x, y = network_of(wrap(model)), torch.tensor(digits[0][:20]), torch.zeros(20, dtype=torch.long)
     with net.evaluating():
         exact = slope(net, x, y).gradient
-        with fast_path(net, x, torch.float16):
+        with net.accelerated(x, torch.float16):
             half = slope(net, x, y).gradient
     assert exact.abs().max() < 1e-9 and (half - exact).norm() < 0.01 * exact.norm()
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, one_hot
 
 from art_flat import InputError
-from art_flat.adapter import network_of, threat_of
-from art_flat.attacks import GradientAttack
-from art_flat.engine.randomness import derive
+from art_flat.core.attacks import GradientAttack
+from art_flat.interop.classifier import network_of, threat_of
 from art_flat.methods import METHODS, Clock, method_named
+from art_flat.runtime.randomness import derive
 
 EPS, RATE = 0.1, 0.5
 

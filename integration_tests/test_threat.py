@@ -5,11 +5,11 @@ import pytest
 import torch
 from support import close
 
+from art_flat.core.intervals import wilson
+from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.examples import Examples
 from art_flat.data.splits import Found, Split, complete
-from art_flat.intervals import wilson
-from art_flat.threat import Threat
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,11 @@ def test_projection_starts_and_steps_stay_inside(seed, norm):
     threat, x = random_case(seed, norm)
     far = x + 50 * torch.randn_like(x).sign()
     assert not threat.contains(x, far).any()
-    for point in (threat.project(x, far), threat.random_start(x), threat.clip(x + threat.ascent(torch.randn_like(x)))):
+    for point in (
+        threat.project(x, far),
+        threat.random_start(x),
+        threat.clip(x + threat.ascent(torch.randn_like(x), x)),
+    ):
         radii = ((point - x) / threat.eps).nan_to_num(0, posinf=9, neginf=9).flatten(1)
         assert torch.linalg.vector_norm(radii, float(norm), dim=1).max() <= 1 + 1e-5
         assert threat.contains(x, point).all()
@@ -42,7 +46,7 @@ def test_ascent_reaches_the_dual_norm_even_for_tiny_gradients(seed, norm):
     threat, x = random_case(seed, norm)
     gradient = torch.randn_like(x)
     best = torch.linalg.vector_norm((gradient * threat.eps).flatten(1), 1 if norm == "inf" else 2, dim=1)
-    close((threat.ascent(gradient * 1e-25) * gradient).flatten(1).sum(1), best, 1e-4)
+    close((threat.ascent(gradient * 1e-25, x) * gradient).flatten(1).sum(1), best, 1e-4)
 
 
 def test_augmentation_gives_every_shift_and_mirror_and_nothing_else():

@@ -7,8 +7,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, field_validator
 
 from art_flat.errors import InputError, refuse
-from art_flat.options import Count, Number, Options, Seed
 from art_flat.recipes import locate, merged, nested, read_toml, tidy_keys
+from art_flat.settings.options import Count, Number, Options, Seed
 
 FOLDER = Path(__file__).parent / "grids"
 

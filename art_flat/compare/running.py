@@ -15,16 +15,16 @@ from typing import Any
 
 from art_flat.compare.grid import Grid, Row
 from art_flat.compare.tables import Cell, Comparison
-from art_flat.engine import distributed
 from art_flat.errors import Diverged, InputError, RobustnessWarning, refuse, unknown
 from art_flat.evaluation.evaluate import evaluate
 from art_flat.evaluation.result import Report
 from art_flat.evaluation.suites import check_name
-from art_flat.files import sole_writer, write_text
 from art_flat.overfitting import diagnose, fgsm_pgd_gap
 from art_flat.recipes import merged
 from art_flat.runs.config import Config, wishes
 from art_flat.runs.fitting import Run, fit
+from art_flat.runtime import processes
+from art_flat.runtime.files import sole_writer, write_text
 
 log = logging.getLogger("art_flat")
 
@@ -42,7 +42,7 @@ def compare(
     refuse(unknown("row", name, [row.name for row in rows]) for name in only if name.casefold() not in names)
     for column in grid.columns.values():
         check_name(column.attack)
-    if distributed.launch_size() > 1:
+    if processes.launch_size() > 1:
         raise InputError("compare runs in one process. To use several GPUs, start one for each with its own --out.")
     deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
     # Seeds go round the rows, so that a comparison cut short still has every row.

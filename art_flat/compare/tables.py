@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from art_flat.compare.grid import Grid, Row
-from art_flat.files import write_text
 from art_flat.report.plots import plot_tradeoff
 from art_flat.report.sections import Section, write_page
+from art_flat.runtime.files import write_text
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "λ": r"$\lambda$", "ε": r"$\varepsilon$"}

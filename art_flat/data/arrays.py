@@ -11,10 +11,11 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from art_flat.core.scale import outside_bounds
+from art_flat.core.threat import Threat
 from art_flat.data.examples import Examples
 from art_flat.data.splits import Found, Split, number_classes
 from art_flat.errors import InputError, refuse
-from art_flat.threat import Threat
 
 _IN_MEMORY_BYTES = 1 << 24
 _SPLITS = {"train": ("train", ""), "test": ("test",), "validation": ("val", "valid", "validation")}
@@ -144,7 +145,7 @@ def _pixel_range(parts: list[Examples], notes: list[str]) -> tuple[float, tuple[
     if len({part.store.dtype == np.uint8 for part in parts}) > 1:
         raise InputError("Some splits hold uint8 images and others do not, so their scales may differ. Use one type.")
     low, high = float(train.extremes[0].min()), float(train.extremes[1].max())
-    refuse(Threat(torch.zeros(())).outside(*train.extremes))
+    refuse(outside_bounds(Threat(torch.zeros(())), *train.extremes))
     if low >= 0 and high <= 1:
         return 1.0, (0.0, 1.0)
     if train.store.dtype == np.uint8 or (low >= 0 and 127 < high <= 255):

@@ -6,9 +6,9 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
+from art_flat.core.threat import Threat
 from art_flat.errors import InputError, refuse, unknown
-from art_flat.options import Options
-from art_flat.threat import Threat
+from art_flat.settings.options import Options
 
 _NAMES = ("crop", "flip", "cutout")
 

@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from art_flat.core.scale import outside_bounds
+from art_flat.core.threat import Threat
 from art_flat.data.examples import Examples
 from art_flat.data.labels import as_array, read_labels
 from art_flat.errors import InputError, refuse
-from art_flat.threat import Threat
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Expected:
             fix = "Transpose the channel axis." if reordered else "Reshape them, or correct input_shape."
             yield f"Inputs have shape {x.shape[1:]}, but the classifier's input_shape is {self.shape}. {fix}"
         else:
-            yield from self._on_host.outside(*x.extremes)
+            yield from outside_bounds(self._on_host, *x.extremes)
 
     @cached_property
     def _on_host(self) -> Threat:

@@ -1,8 +1,6 @@
 """Where an epoch's batches come from: arrays held on the device or streamed, loaders, and ART generators."""
 
 import math
-import multiprocessing
-import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,12 +14,12 @@ from art.data_generators import DataGenerator, NumpyDataGenerator, PyTorchDataGe
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
-from art_flat.criterion import class_indices, probabilities
+from art_flat.core.criterion import class_indices, probabilities
 from art_flat.data.checks import Expected
 from art_flat.data.examples import Examples, data_digest
 from art_flat.errors import InputError
+from art_flat.runtime.hardware import Hardware
 
-_RESIDENT_SHARE = 0.4
 _SAMPLE = 512
 
 
@@ -40,6 +38,10 @@ class Layout(NamedTuple):
     rank: int = 0
     world: int = 1
     parts: int = 1
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.device)
 
     @property
     def smallest(self) -> int:
@@ -90,14 +92,14 @@ class ArraySource(Source):
         self.extremes = x.extremes
         rows = np.random.default_rng(0).choice(len(x), min(len(x), _SAMPLE), replace=False)
         self.sample = torch.from_numpy(x[rows]).to(layout.device), y[rows].to(layout.device)
-        self.resident = self._upload() if _fits(x.stored_bytes, layout.device) else None
+        self.resident = self._upload() if layout.hardware.keeps_resident(x.stored_bytes) else None
 
     def identity(self) -> str:
         return data_digest(self.x, self.y)
 
     def batches(self, epoch: int, rng: np.random.Generator) -> Iterator[Batch]:
         order = rng.permutation(len(self.x)) if self.shuffle else np.arange(len(self.x))
-        device = self.layout.device
+        device, hardware = self.layout.device, self.layout.hardware
         if self.resident is not None:
             on_device = torch.from_numpy(order).to(device)
             for span in self.spans:
@@ -108,9 +110,9 @@ class ArraySource(Source):
         def read(span: slice) -> Batch:
             rows, weight = self.layout.share(order[span])
             x, y = self.x.stored(rows), torch.from_numpy(self.y.numpy()[rows])
-            return Batch(x.pin_memory(), y.pin_memory(), weight) if device.type == "cuda" else Batch(x, y, weight)
+            return Batch(hardware.pinned(x), hardware.pinned(y), weight)
 
-        at_hand = self.x.in_memory and device.type == "cpu"
+        at_hand = self.x.in_memory and not hardware.is_gpu
         for x, y, weight in map(read, self.spans) if at_hand else _prefetched(read, self.spans):
             yield Batch(self.x.decode(x.to(device, non_blocking=True)), y.to(device, non_blocking=True), weight)
 
@@ -180,8 +182,7 @@ class StreamSource(Source):
         x, y, weight = batch
         if not self.already_shared:
             (x, weight), (y, _) = self.layout.share(x), self.layout.share(y)
-        if self.layout.device.type == "cuda":
-            x, y = x.pin_memory(), y.pin_memory()
+        x, y = map(self.layout.hardware.pinned, (x, y))
         return Batch(x.to(self.layout.device, non_blocking=True), y.to(self.layout.device, non_blocking=True), weight)
 
 
@@ -201,9 +202,7 @@ def source_for(x: Any, y: Any, batch_size: int, expected: Expected, layout: Layo
     if isinstance(x, DataGenerator):
         return _generator_source(x, expected, layout)
     if isinstance(x, Dataset):
-        # Workers would only take cores from a CPU run; and unless forked, they would rerun the user's script.
-        spare = layout.device.type == "cuda" and multiprocessing.get_all_start_methods()[0] == "fork"
-        workers = min(8, (os.cpu_count() or 1) // layout.world) if spare and not isinstance(x, IterableDataset) else 0
+        workers = 0 if isinstance(x, IterableDataset) else layout.hardware.loader_workers(layout.world)
         x = DataLoader(x, batch_size, shuffle=shuffle and not isinstance(x, IterableDataset), num_workers=workers)
     return _loader_source(x, expected, layout)
 
@@ -238,10 +237,6 @@ def _generator_source(generator: DataGenerator, expected: Expected, layout: Layo
         return (drawn.popleft() if drawn else generator.get_batch() for _ in range(steps))
 
     return StreamSource(epoch_of, list(drawn), steps, expected, layout)
-
-
-def _fits(size: int, device: torch.device) -> bool:
-    return device.type == "cuda" and size < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
 def _prefetched(read: Callable[[slice], Batch], spans: list[slice], depth: int = 3) -> Iterator[Batch]:

@@ -1,6 +1,5 @@
 """Training, validation and test splits that never share an example."""
 
-import re
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -111,11 +110,6 @@ def number_classes(*labels: np.ndarray) -> tuple[list[np.ndarray], list[str]]:
     place = {name: index for index, name in enumerate(sorted(set(spelt), key=_natural))}
     indices = np.array([place[name] for name in spelt], dtype=np.int64)[indices]
     return np.split(indices, np.cumsum([len(part) for part in labels[:-1]], dtype=int)), list(place)
-
-
-def name_key(name: object) -> str:
-    """Typed names match whatever their case and spacing."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", str(name))).strip().casefold()
 
 
 def _natural(name: str) -> tuple[float, str]:

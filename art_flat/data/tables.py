@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from art_flat.data.examples import Examples
-from art_flat.data.splits import Found, Split, name_key, number_classes
+from art_flat.data.splits import Found, Split, number_classes
 from art_flat.errors import InputError, refuse, unknown
+from art_flat.settings.names import name_key
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 _SEPARATORS = ",;\t|"

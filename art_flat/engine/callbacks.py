@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from art_flat.engine import distributed
 from art_flat.errors import InputError
+from art_flat.runtime import processes
 
 Record = dict[str, Any]
 
@@ -45,7 +45,7 @@ class TensorBoard(Callback):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise InputError("TensorBoard is not installed. Run: pip install tensorboard") from None
-        self.writer = SummaryWriter(str(log_dir)) if distributed.launch_rank() == 0 else None
+        self.writer = SummaryWriter(str(log_dir)) if processes.launch_rank() == 0 else None
         self._told = 0
 
     def on_epoch_end(self, record: Record) -> None:

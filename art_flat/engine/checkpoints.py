@@ -1,6 +1,5 @@
 """Checkpoints that survive a kill, a full disk and a damaged file."""
 
-import hashlib
 import logging
 import pickle
 import time
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from art_flat.errors import InputError, TrainingError, refuse
-from art_flat.files import replacing
+from art_flat.runtime.files import replacing
 
 log = logging.getLogger("art_flat")
 
@@ -67,12 +66,6 @@ class Checkpoints:
         if found:
             raise InputError(f"Every checkpoint in {self.latest.parent} is damaged. Delete them to start again.")
         return None
-
-
-def brief(value: Any) -> str:
-    """A value as text for an identity; a long one as its start and a hash."""
-    text = repr(value)
-    return text if len(text) <= 200 else f"{text[:40]}… ({hashlib.sha256(text.encode()).hexdigest()[:16]})"
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -1,101 +1,26 @@
-"""Agreement among the processes of a ``torchrun`` launch. With one process, every call here does nothing."""
+"""Exchanging gradients among the processes of a ``torchrun`` launch."""
 
-import atexit
-import os
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from art_flat.errors import InputError, TrainingError
+from art_flat.runtime.hardware import claim_gpu
 
-T = TypeVar("T")
+__all__ = ["claim_gpu", "parallel"]
 
 
-def join(device: torch.device) -> None:
-    """Join the launch's process group, if there is a launch and the user has not joined it already."""
-    if launch_size() == 1 or dist.is_initialized():
-        return
-    if device.type == "cuda" and device.index != _local_gpu():
-        raise InputError("Under torchrun, call art_flat.engine.distributed.claim_gpu() before building the classifier.")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+class _WholeLoss(nn.Module):
+    """DistributedDataParallel sees a method's whole loss as one forward pass, so attack passes exchange nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
 
 
-def join_on(kind: str) -> None:
-    """Claim a GPU if ``kind`` is ``"cuda"``, and join the launch."""
-    claim_gpu()
-    join(torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"))
-
-
-def claim_gpu() -> None:
-    """Make this process's own GPU the current one, which is where ART puts a new classifier."""
-    if "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        torch.cuda.set_device(_local_gpu())
-
-
-def _local_gpu() -> int:
-    return int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-
-
-def world() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def rank() -> int:
-    return dist.get_rank() if world() > 1 else 0
-
-
-def gathered(value: T) -> list[T]:
-    """Every process's value, by rank."""
-    if world() == 1:
-        return [value]
-    values: list[Any] = [None] * world()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def from_leader(value: T) -> T:
-    return gathered(value)[0]
-
-
-def on_leader(action: Callable[[], T]) -> T:
-    """Run an action in the first process alone. All get its result, or its error, so that none is left waiting."""
-    if world() == 1:
-        return action()
-    outcome: Any = None
-    if rank() == 0:
-        try:
-            outcome = action()
-        except (InputError, TrainingError, OSError) as error:
-            outcome = error
-    outcome = from_leader(outcome)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
-def leader_first(action: Callable[[], T]) -> T:
-    """Run an action in every process, the first one ahead: it downloads what the others then find."""
-    results: list[T] = []
-    on_leader(lambda: results.append(action()))
-    return results[0] if results else action()
-
-
-def copy_from_leader(tensors: Iterable[Tensor]) -> None:
-    if world() > 1:
-        for tensor in tensors:
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, 0)
-            tensor.detach().copy_(shared)
-
-
-def launch_rank() -> int:
-    """This process's rank, known even before it has joined the group."""
-    return rank() if world() > 1 else int(os.environ.get("RANK", "0"))
-
-
-def launch_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+def parallel(model: nn.Module) -> DistributedDataParallel:
+    """Call the result with a function that computes the loss."""
+    return DistributedDataParallel(_WholeLoss(model), find_unused_parameters=True)

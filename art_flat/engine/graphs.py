@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from art_flat.engine.randomness import host_state
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.randomness import host_state
 
 log = logging.getLogger("art_flat")
 
@@ -60,7 +61,7 @@ class CudaRecorder:
 
 
 def recorder_for(device: torch.device) -> CudaRecorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
+    return CudaRecorder(device) if Hardware(device).captures_graphs else None
 
 
 class _Graph(NamedTuple):

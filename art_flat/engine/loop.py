@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from art_flat.data.sources import Batch, Source
-from art_flat.engine import distributed
 from art_flat.engine.callbacks import Callback, Record
 from art_flat.engine.checkpoints import Checkpoints
-from art_flat.engine.randomness import derive, seed_all, seed_torch
 from art_flat.engine.schedule import Schedule
 from art_flat.engine.session import Session, Supervisor
 from art_flat.engine.stepper import Stepper, add_totals, means_of
-from art_flat.engine.weights import assign
 from art_flat.errors import Diverged, TrainingError
 from art_flat.methods.base import Clock, Method
+from art_flat.runtime import processes
+from art_flat.runtime.randomness import derive, seed_all, seed_torch
+from art_flat.runtime.weights import assign
 
 log = logging.getLogger("art_flat")
 
@@ -55,16 +55,16 @@ class Loop:
             self._follow_model_changes()
             self._consider_compiling(epochs_timed=epoch - first)
             record = self._train_epoch(epoch)
-            distributed.copy_from_leader(session.net.model.buffers())
+            processes.copy_from_leader(session.net.model.buffers())
             if self.validate is not None:
                 with session.returned_weights():
-                    record.update(distributed.on_leader(self.validate))
+                    record.update(processes.on_leader(self.validate))
             self.schedule.after("epoch", record.get("val_loss", record["loss"]))
             session.history.append({**record, **session.notes})
             session.notes = {kind: [] for kind in session.notes}
             session.bar.set_postfix({name: f"{record[name]:.3f}" for name in ("loss", "val_pgd") if name in record})
             asked = [callback.on_epoch_end(session.history[-1]) for callback in self.callbacks]
-            halt = any(distributed.gathered(any(asked)))
+            halt = any(processes.gathered(any(asked)))
             self._save(final=halt or session.stopped or epoch + 1 == self.epochs)
             if halt:
                 break
@@ -124,7 +124,7 @@ class Loop:
         batches = self.source.batches(epoch, order)
         # A loader draws its order with its first batch. All processes need that order, and then their own noise.
         first = list(islice(batches, 1))
-        seed_torch(derive(self.seed, epoch, 1 + distributed.rank()), device)
+        seed_torch(derive(self.seed, epoch, 1 + processes.rank()), device)
         return chain(first, batches)
 
     def _weights_finite(self) -> bool:
@@ -133,7 +133,7 @@ class Loop:
     def _follow_model_changes(self) -> None:
         """A callback may have frozen or thawed layers, which captured graphs would ignore."""
         net = self.session.net
-        net.take_stock()
+        net.rescan()
         shape = [id(parameter) for parameter in net.trainable], [layer.training for layer in net.modules]
         if shape != self._model_shape and self._model_shape is not None:
             net.model.zero_grad()
@@ -147,15 +147,15 @@ class Loop:
             return
         if self.compile is None:
             # The first epoch's time holds warm-up and capture.
-            if net.device.type != "cuda" or epochs_timed < 2:
+            if not net.hardware.gains_from_compiling or epochs_timed < 2:
                 return
             multi_step = any(attack.steps > 2 for attack in self.method.attacks())
             saving = history[-1]["seconds"] * (self.epochs - len(history)) * (0.4 if multi_step else 0.1)
-            if distributed.from_leader(saving) < _COMPILE_SECONDS:
+            if processes.from_leader(saving) < _COMPILE_SECONDS:
                 return
         log.info("Compiling the model; the next steps will be slow.")
         self.compile = False
-        net.compile(max(1, self.source.batch_size // (distributed.world() * self.stepper.parts)))
+        net.compile(max(1, self.source.batch_size // (processes.world() * self.stepper.parts)))
         self.stepper.graphs.clear()
 
     def _finish(self) -> None:
@@ -165,11 +165,11 @@ class Loop:
             self.supervisor.finish()
         elif session.average is not None:
             session.adopt(session.average.values)
-        distributed.copy_from_leader(session.net.model.buffers())
+        processes.copy_from_leader(session.net.model.buffers())
 
     def _save(self, *, final: bool) -> None:
         checkpoints, session = self.checkpoints, self.session
-        if checkpoints is None or not distributed.from_leader(final or checkpoints.due()):
+        if checkpoints is None or not processes.from_leader(final or checkpoints.due()):
             return
         own = {name: value.cpu() for name, value in session.method_state.items()}
         state = {
@@ -178,20 +178,20 @@ class Loop:
             "stopped": session.stopped,
             "history": session.history,
             "snapshot": session.snapshot(copy=False),
-            "method": distributed.gathered(own),
+            "method": processes.gathered(own),
             "updater": session.updater.state_dict(),
             "schedule": self.schedule.state_dict(),
             "supervisor": None if self.supervisor is None else self.supervisor.state_dict(),
             "shuffler": None if self.source.generator is None else self.source.generator.get_state(),
         }
-        distributed.on_leader(lambda: checkpoints.save(state))
+        processes.on_leader(lambda: checkpoints.save(state))
 
     def _load(self, state: dict[str, Any]) -> None:
         session = self.session
         self.seed, session.step, session.stopped = state["seed"], state["step"], state["stopped"]
         session.history[:] = state["history"]
         session.restore(state["snapshot"])
-        assign(list(session.method_state.values()), list(state["method"][distributed.rank()].values()))
+        assign(list(session.method_state.values()), list(state["method"][processes.rank()].values()))
         session.updater.load_state_dict(state["updater"])
         self.schedule.load_state_dict(state["schedule"])
         if self.supervisor is not None:

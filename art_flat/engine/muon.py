@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from art_flat.errors import InputError
+from art_flat.runtime import internals
+from art_flat.runtime.hardware import Hardware
 
 
 def orthogonalise(matrices: Tensor, iterations: int = 3) -> Tensor:
     """Push the singular values of a batch of matrices towards 1 with a quintic Newton–Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    # Few CPUs multiply bfloat16 quickly.
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if x.is_cuda else torch.float32)
+    dtype = torch.bfloat16 if Hardware(x.device).native_bfloat16 and x.is_cuda else torch.float32
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     for _ in range(iterations):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -30,9 +32,6 @@ class Muon(torch.optim.Optimizer):
     weights, pass ``rescale=False``. Give it parameters and it makes the two groups, both open to a scheduler; or give
     it groups with ``"muon": True`` or ``False``.
     """
-
-    # GradScaler then leaves unscaling and skipping to ``step``, which does both without reading from the device.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -58,6 +57,7 @@ class Muon(torch.optim.Optimizer):
                     groups.append({**others, **group, "params": chosen, "muon": muon})
         defaults = {"lr": lr, "momentum": momentum, "rescale": rescale, "weight_decay": 0.0, "muon": False}
         super().__init__(groups, defaults)
+        internals.set_unscales_itself(self, True)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -98,4 +98,4 @@ class Muon(torch.optim.Optimizer):
                 weights.where(overflowed == 0, old_weights),
                 momentum.where(overflowed == 0, old_momentum),
             )
-        torch._foreach_copy_([*parameters, *buffers], [*weights.unbind(), *momentum.unbind()])
+        internals.copy_each([*parameters, *buffers], [*weights.unbind(), *momentum.unbind()])

@@ -1,13 +1,12 @@
 """When to step the user's learning-rate scheduler."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from art_flat.errors import InputError
-
-Interval = Literal["auto", "step", "epoch"]
+from art_flat.settings.training import Interval
 
 
 class Schedule:

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from art_flat.engine import distributed
+from art_flat.core.network import Network
+from art_flat.engine.average import Average
 from art_flat.engine.callbacks import Record
 from art_flat.engine.updates import Updater
-from art_flat.engine.weights import Average, assign, cloned, swapped_in, tensors_of
 from art_flat.methods.base import Method
-from art_flat.network import Network
+from art_flat.runtime import processes
+from art_flat.runtime.weights import assign, cloned, swapped_in, tensors_of
 
 log = logging.getLogger("art_flat")
 
@@ -74,7 +75,7 @@ class Session:
         """Put an event in the history, in the log and beside the progress bar."""
         self.note("events", kind=kind, message=message)
         self.bar.set_description(f"guard: {kind} at step {self.step}", refresh=True)
-        if distributed.rank() == 0:
+        if processes.rank() == 0:
             with tqdm.external_write_mode(file=getattr(self.bar, "fp", None)):
                 log.log(level, "Step %d: %s", self.step, message)
 

@@ -10,16 +10,17 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
+from art_flat.core.network import BatchTransform, Network
+from art_flat.core.norms import per_example
+from art_flat.core.threat import Threat
 from art_flat.data.sources import Batch
 from art_flat.engine import distributed, graphs
 from art_flat.engine.updates import Updater
 from art_flat.errors import InputError
 from art_flat.methods.base import Method, Plan, Step
-from art_flat.network import BatchTransform, Network
-from art_flat.threat import Threat, per_example
+from art_flat.runtime import processes
 
 log = logging.getLogger("art_flat")
 
@@ -28,17 +29,6 @@ class _Outcome(NamedTuple):
     names: tuple[str, ...]
     values: Tensor
     gradients: list[Tensor | None]
-
-
-class _WholeLoss(nn.Module):
-    """DistributedDataParallel sees a method's whole loss as one forward pass, so attack passes exchange nothing."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
 
 
 class Stepper:
@@ -57,9 +47,9 @@ class Stepper:
         self.net, self.threat, self.updater, self.transforms = net, threat, updater, transforms
         self.state, self.ratio, self.parts = state, ratio, parts
         self.parallel = None
-        if distributed.world() > 1:
-            self.parallel = DistributedDataParallel(_WholeLoss(net.model), find_unused_parameters=True)
-            if capture and net.device.type == "cuda":
+        if processes.world() > 1:
+            self.parallel = distributed.parallel(net.model)
+            if capture and net.hardware.captures_graphs:
                 log.warning("Steps that exchange gradients between GPUs are not captured in CUDA graphs.")
         recorder = graphs.recorder_for(net.device) if capture and self.parallel is None else None
         self.graphs: graphs.Graphs[_Outcome] = graphs.Graphs(recorder)
@@ -90,14 +80,14 @@ class Stepper:
         self._counts[names] += len(batch.x)
 
     def _run(self, key: Hashable, work: Callable[[Tensor, Tensor], _Outcome], batch: Batch) -> _Outcome:
-        compiles, started = self.net.compiled is not None and key not in self._compiled_for, time.perf_counter()
+        compiles, started = self.net.compiled and key not in self._compiled_for, time.perf_counter()
         try:
             return self.graphs.run(key, work, batch.x, batch.y)
         except Exception as error:
-            if self.net.compiled is None or isinstance(error, torch.OutOfMemoryError):
+            if not self.net.compiled or isinstance(error, torch.OutOfMemoryError):
                 raise
             log.warning("torch.compile failed on this model, so it runs uncompiled: %s", str(error).partition("\n")[0])
-            self.net.compiled = None
+            self.net.uncompile()
             self.graphs.clear()
             return self.graphs.run(key, work, batch.x, batch.y)
         finally:
@@ -112,7 +102,7 @@ class Stepper:
             self._sums[names].zero_()
         self._counts.clear()
         totals: dict[str, tuple[float, int]] = {}
-        for names, sums, count in (entry for entries in distributed.gathered(mine) for entry in entries):
+        for names, sums, count in (entry for entries in processes.gathered(mine) for entry in entries):
             add_totals(totals, {name: (value, count) for name, value in zip(names, sums, strict=True)})
         return totals
 

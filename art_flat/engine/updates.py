@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from art_flat.runtime import internals
+
 
 class Updater:
     def __init__(self, optimizer: Optimizer, device: torch.device, *, clip_norm: float | None) -> None:
@@ -41,7 +43,7 @@ class Updater:
                 self._set_fused(None)
 
     def _set_fused(self, fused: bool | None) -> None:
-        vars(self.optimizer)["_step_supports_amp_scaling"] = bool(fused)
+        internals.set_unscales_itself(self.optimizer, bool(fused))
         for group in self.optimizer.param_groups:
             group["fused"] = fused
 

@@ -10,9 +10,9 @@ from pyautoattack.fab_pt import FABAttack_PT
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.evaluation.spaces import OffsetSpace, Space, UnitSpace
-from art_flat.network import Network
-from art_flat.threat import Threat
 
 TARGETS = 9
 QUERIES = 5000

@@ -14,24 +14,26 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from art_flat import __version__, adapter
-from art_flat.criterion import class_indices
+from art_flat import __version__
+from art_flat.core.criterion import class_indices
+from art_flat.core.precision import dtype_for
+from art_flat.core.scale import radius_too_large, radius_too_small
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.examples import Examples, data_digest
-from art_flat.engine import distributed
-from art_flat.engine.checkpoints import brief
-from art_flat.engine.fast_path import Precision, dtype_for, trial
-from art_flat.engine.memory import memory_reused
-from art_flat.engine.randomness import derive, private_streams, seed_all
-from art_flat.engine.weights import is_small, state_digest
-from art_flat.errors import InputError, TrainingError, refuse
+from art_flat.errors import InputError, TrainingError, brief, refuse
 from art_flat.evaluation.autoattack import AutoAttacks
 from art_flat.evaluation.judge import Judge, fast_copy
 from art_flat.evaluation.ledger import BROKEN, OUTSIDE, UNTRIED, Ledger
 from art_flat.evaluation.result import Report
 from art_flat.evaluation.sanity import Checks, compare_attacks
 from art_flat.evaluation.suites import Stage, Suite, suite_for
-from art_flat.options import Count, Options, Seed
+from art_flat.interop import classifier as adapter
+from art_flat.interop.agreement import disagreements
+from art_flat.runtime import processes
+from art_flat.runtime.modes import plain_torch
+from art_flat.runtime.randomness import derive, private_streams, seed_all
+from art_flat.runtime.weights import is_small, state_digest
+from art_flat.settings.options import Count, Options, Precision, Seed
 
 _WORTH_FOLDING = 50_000
 """Forward passes of single examples from which tracing the model repays its time."""
@@ -49,6 +51,7 @@ class EvaluateOptions(Options):
     verbose: bool = True
 
 
+@plain_torch()
 def evaluate(
     classifier: PyTorchClassifier,
     x: Any,
@@ -74,16 +77,17 @@ def evaluate(
     """
     settings = EvaluateOptions(**options)
     net, threat = adapter.network_of(classifier), adapter.threat_of(classifier, eps, norm)
-    distributed.join(net.device)
+    processes.join(net.device)
     shape, classes = tuple(classifier.input_shape), classifier.nb_classes
-    with private_streams(settings.seed, net.device), memory_reused(net.device), net.evaluating():
+    with private_streams(settings.seed, net.device), net.evaluating():
         examples, labels = Expected(shape, classes, threat).read(*(as_pair(x) if y is None else (x, y)))
         labels = class_indices(labels)
-        refuse(threat.swallows(*examples.extremes, share=1.001))
+        sample = torch.from_numpy(examples[:: max(1, len(examples) // 64)]).to(net.device)
+        refuse([*radius_too_large(threat, *examples.extremes, share=1.001), *radius_too_small(threat, sample)])
         auto = AutoAttacks(threat, shape, classes, classifier.channels_first)
         suites = _named_apart([suite_for(attack, auto, net) for attack in _listed(attacks)])
         few_x, few_y = torch.from_numpy(examples[:2]).to(net.device), labels[:2].to(net.device)
-        trial(net, few_x)
+        refuse(disagreements(classifier, net, sample[:8]))
         identity = {
             "weights": state_digest(net.model.state_dict()),
             "model or preprocessing": brief(
@@ -94,9 +98,9 @@ def evaluate(
             "seed": settings.seed,
         }
         ledger = Ledger(settings.checkpoint, identity, len(examples))
-        batch_size = settings.batch_size or _usual_batch(shape, net.device)
+        batch_size = settings.batch_size or net.hardware.attack_batch_size(math.prod(shape))
         fold = len(examples) * sum(stage.passes for suite in suites for stage in suite.stages) > _WORTH_FOLDING
-        with fast_copy(net, few_x, few_y, dtype_for(settings.precision, net.device), fold=fold) as fast:
+        with fast_copy(net, few_x, few_y, dtype_for(settings.precision, net, few_x), fold=fold) as fast:
             run = _Run(Judge(net, fast, threat), auto, examples, labels, ledger, settings, batch_size)
             try:
                 return run.report(suites, list(_ignored_defences(classifier)))
@@ -166,12 +170,12 @@ class _Run:
             x, _ = self._batch(slice(first, first + self.batch_size))
             best, index = self.judge.exact.scores(self.judge.outputs(x)).max(1)
             predicted.append(index.where(~best.isnan(), -1).cpu().numpy())
-        return distributed.from_leader(np.concatenate(predicted))
+        return processes.from_leader(np.concatenate(predicted))
 
     def _survivors(self, suite: Suite, right: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
         """Who is left standing after a suite, and the accuracy after each of its parts."""
         standing, after = right, {}
-        shown = self.settings.verbose and distributed.rank() == 0
+        shown = self.settings.verbose and processes.rank() == 0
         layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
         with tqdm(desc=suite.name, disable=not shown, bar_format=layout, leave=False, total=1) as bar:
             for index, stage in enumerate(suite.stages):
@@ -188,14 +192,14 @@ class _Run:
 
     def _attack(self, stage: Stage, waiting: np.ndarray, outcomes: np.ndarray) -> Iterator[int]:
         """Attack the waiting examples in full batches, one for each process at a time, saving after each round."""
-        world, device = distributed.world(), self.judge.exact.device
+        world, device = processes.world(), self.judge.exact.device
         for first in range(0, len(waiting), self.batch_size * world):
             shares = np.array_split(waiting[first : first + self.batch_size * world], world)
-            rows, found = shares[distributed.rank()], np.empty(0)
+            rows, found = shares[processes.rank()], np.empty(0)
             if len(rows):
                 seed_all(derive(self.settings.seed, zlib.crc32(stage.key.encode()), int(rows[0])), device)
                 found = self.judge.attack(stage, *self._batch(rows))
-            for share, theirs in zip(shares, distributed.gathered(found), strict=True):
+            for share, theirs in zip(shares, processes.gathered(found), strict=True):
                 outcomes[share] = theirs
             self.ledger.save()
             yield sum(map(len, shares))
@@ -214,7 +218,7 @@ class _Run:
             effort = len(self.x) * sum(stage.passes for suite in suites for stage in suite.stages)
             size = 32 if is_small(self.judge.exact.model) else min(32, self.batch_size, max(2, effort // 1000))
             checks = Checks(self.judge, self.auto, self.x, self.y, predicted, size)
-            found = distributed.on_leader(lambda: list(checks.findings(survived, square_ran="square" in keys)))
+            found = processes.on_leader(lambda: list(checks.findings(survived, square_ran="square" in keys)))
             self.ledger.findings[name] = found
         return self.ledger.findings[name]
 
@@ -228,7 +232,6 @@ class _Run:
         ]
 
     def _provenance(self, suites: list[Suite]) -> dict[str, Any]:
-        device = self.judge.exact.device
         return {
             "attacks": [suite.name for suite in suites],
             "stages": {suite.name: [stage.key for stage in suite.stages] for suite in suites},
@@ -236,8 +239,8 @@ class _Run:
             "batch_size": self.batch_size,
             "precision": str(self.judge.fast.dtype).removeprefix("torch."),
             "checks": self.settings.checks,
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "processes": distributed.world(),
+            "device": self.judge.exact.hardware.name,
+            "processes": processes.world(),
             "versions": {
                 "art-flat": __version__,
                 "torch": str(torch.__version__),
@@ -263,12 +266,6 @@ def _named_apart(suites: list[Suite]) -> list[Suite]:
         else suite
         for i, suite in enumerate(suites)
     ]
-
-
-def _usual_batch(shape: tuple[int, ...], device: torch.device) -> int:
-    """Large enough to fill a GPU; on a CPU, small enough that activations stay in cache."""
-    budget, most = (3_000_000, 4096) if device.type == "cuda" else (400_000, 2048)
-    return min(most, max(64 if device.type == "cuda" else 8, budget // math.prod(shape)))
 
 
 def _ignored_defences(classifier: PyTorchClassifier) -> Iterator[str]:

@@ -5,19 +5,18 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from art_flat.attacks import slope
-from art_flat.criterion import margin
-from art_flat.engine.fast_path import fast_path
+from art_flat.core.attacks import slope
+from art_flat.core.criterion import margin
+from art_flat.core.network import Network
+from art_flat.core.norms import per_example
+from art_flat.core.threat import Threat
 from art_flat.evaluation.ledger import BROKEN, HELD, OUTSIDE
 from art_flat.evaluation.suites import Stage
-from art_flat.network import Network
-from art_flat.threat import Threat, per_example
 
 log = logging.getLogger("art_flat")
 
@@ -30,11 +29,7 @@ class Judge:
 
     def outputs(self, x: Tensor) -> Tensor:
         """The user's own model in strict float32, which on a GPU means without TF32."""
-        with torch.no_grad(), ExitStack() as stack:
-            backends: Any = torch.backends
-            for backend in (backends.cudnn.conv, backends.cuda.matmul) if x.is_cuda else ():
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
+        with torch.no_grad(), self.exact.hardware.strict_float32():
             return self.exact(x)
 
     @torch.no_grad()
@@ -83,7 +78,7 @@ def fast_copy(exact: Network, x: Tensor, y: Tensor, dtype: torch.dtype, *, fold:
         log.debug("The model could not be copied or traced: %s", error)
     with fast.evaluating(), ExitStack() as stack:
         if fast is not exact:
-            stack.enter_context(fast_path(fast, x, dtype))
+            stack.enter_context(fast.accelerated(x, dtype))
         yield fast
 
 

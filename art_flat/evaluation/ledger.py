@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from art_flat.engine import distributed
 from art_flat.errors import InputError, refuse
-from art_flat.files import replacing
+from art_flat.runtime import processes
+from art_flat.runtime.files import replacing
 
 UNTRIED, HELD, BROKEN, OUTSIDE = range(4)
 """OUTSIDE: misclassified, but at a point beyond the threat model, so it does not count."""
@@ -33,7 +33,7 @@ class Ledger:
         now = time.perf_counter()
         self.seconds, self._marked = self.seconds + now - self._marked, now
         if self.path is not None:
-            distributed.on_leader(self._write)
+            processes.on_leader(self._write)
 
     def _write(self) -> None:
         assert self.path is not None

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from art_flat.intervals import wilson
+from art_flat.core.intervals import wilson
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from art_flat.attacks import GradientAttack, slope
-from art_flat.criterion import look_like_probabilities, margin
+from art_flat.core.attacks import GradientAttack, slope
+from art_flat.core.criterion import look_like_probabilities, margin
 from art_flat.data.examples import Examples
 from art_flat.evaluation.autoattack import AutoAttacks
 from art_flat.evaluation.judge import Judge

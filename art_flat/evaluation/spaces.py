@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from art_flat.network import Network
-from art_flat.threat import Threat
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 
 
 class UnitSpace:

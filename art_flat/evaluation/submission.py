@@ -17,8 +17,8 @@ from torch import Tensor
 from art_flat.errors import InputError
 from art_flat.evaluation.result import Report, threat_text
 from art_flat.evaluation.tracks import Track
-from art_flat.files import write_text
-from art_flat.options import Options
+from art_flat.runtime.files import write_text
+from art_flat.settings.options import Options
 
 
 class Paper(Options):

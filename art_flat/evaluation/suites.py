@@ -11,14 +11,14 @@ import torchattacks
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from art_flat.attacks import GradientAttack
+from art_flat.core.attacks import GradientAttack
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.errors import InputError, unknown
 from art_flat.evaluation.autoattack import AutoAttacks
 from art_flat.evaluation.spaces import UnitSpace
-from art_flat.interop import bind, describe
-from art_flat.network import Network
-from art_flat.options import number
-from art_flat.threat import Threat
+from art_flat.interop.attacks import bind, describe
+from art_flat.settings.options import number
 
 _PARTS = {"apgd": ["apgd-ce", "apgd-t"], "autoattack": ["apgd-ce", "apgd-t", "fab-t", "square"]}
 _PGD = re.compile(r"pgd(?:-([1-9]\d*))?(?:-([1-9]\d*))?(?::(.+))?")

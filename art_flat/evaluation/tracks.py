@@ -13,7 +13,7 @@ from art_flat.data.named import read_named
 from art_flat.errors import InputError
 from art_flat.evaluation.result import Report, eps_text
 from art_flat.evaluation.sanity import MASKED, RANDOMISED
-from art_flat.options import number
+from art_flat.settings.options import number
 
 TEST_SETS = {"cifar10": "322bb9543eeefb5da39ae1727d7136857e2672cc5dcc9d9230490f70468f1d17"}
 """The ``data_digest`` of official test sets. Others are read through torchvision, which verifies its files."""

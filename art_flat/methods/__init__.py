@@ -23,7 +23,7 @@ from art_flat.methods.stable import Stable
 from art_flat.methods.standard import Standard
 from art_flat.methods.trades import TRADES
 from art_flat.methods.yopo import YOPO
-from art_flat.plugins import import_object
+from art_flat.runtime.plugins import import_object
 
 __all__ = ["METHODS", "AttackSpec", "Clock", "Method", "Plan", "Step", "method_named"]
 

@@ -9,10 +9,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from art_flat.attacks import GradientAttack, Objective, Slope
-from art_flat.network import Network
-from art_flat.options import Options
-from art_flat.threat import Threat
+from art_flat.core.attacks import GradientAttack, Objective, Slope
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
+from art_flat.settings.options import Options
 
 
 class Clock(NamedTuple):

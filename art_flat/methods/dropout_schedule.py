@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from art_flat.core.network import Network
 from art_flat.methods.base import Clock, Method, Plan, Step
-from art_flat.network import Network
-from art_flat.options import Number
+from art_flat.settings.options import Number
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Tanh)
 

@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
+from art_flat.core.norms import per_example
 from art_flat.methods.base import Method, Step
-from art_flat.options import NonNegative
-from art_flat.threat import per_example
+from art_flat.settings.options import NonNegative
 
 
 class ELLE(Method):

@@ -1,5 +1,5 @@
 from art_flat.methods.base import AttackMethod, AttackSpec
-from art_flat.options import Positive
+from art_flat.settings.options import Positive
 
 
 class Fast(AttackMethod):

@@ -4,7 +4,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from art_flat.methods.base import Clock, Method, Plan, Step, pick
-from art_flat.options import NonNegative, Number, Positive
+from art_flat.settings.options import NonNegative, Number, Positive
 
 
 def linear_perturbation_rate(start: Tensor, inner: Tensor, end: Tensor, k: float | Tensor) -> Tensor:

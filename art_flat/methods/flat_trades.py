@@ -1,9 +1,9 @@
 from torch import Tensor
 
-from art_flat.criterion import divergence
+from art_flat.core.criterion import divergence
 from art_flat.methods.base import AttackSpec, Step
 from art_flat.methods.flat import FLAT
-from art_flat.options import NonNegative, Share
+from art_flat.settings.options import NonNegative, Share
 
 
 class FLATTRADES(FLAT):

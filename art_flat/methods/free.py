@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
+from art_flat.core.network import Network
 from art_flat.methods.base import Method, Step
-from art_flat.network import Network
-from art_flat.options import Count
+from art_flat.settings.options import Count
 
 
 class Free(Method):
@@ -27,7 +27,7 @@ class Free(Method):
         point = confine(x + delta)
 
         def advance(gradient: Tensor) -> None:
-            delta.copy_(confine(point + threat.ascent(gradient)) - x)
+            delta.copy_(confine(point + threat.ascent(gradient, x)) - x)
 
         leaf = point.detach().requires_grad_()
         leaf.register_hook(advance)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from art_flat.methods.base import Method, Step
-from art_flat.options import NonNegative
+from art_flat.settings.options import NonNegative
 
 
 def cosine(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from art_flat.errors import refuse, unknown
 from art_flat.methods.base import AttackSpec, Clock, Method, Plan, Step, pick
-from art_flat.options import Count, NonNegative, Positive
+from art_flat.settings.options import Count, NonNegative, Positive
 
 KINDS = ("clean", "fgsm", "pgd")
 

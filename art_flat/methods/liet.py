@@ -2,11 +2,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from art_flat.attacks import slope
-from art_flat.criterion import class_indices, divergence, probabilities
+from art_flat.core.attacks import slope
+from art_flat.core.criterion import class_indices, divergence, probabilities
+from art_flat.core.network import Network
 from art_flat.methods.base import AttackSpec, Clock, Method, Plan, Step
-from art_flat.network import Network
-from art_flat.options import Count, NonNegative, Share
+from art_flat.settings.options import Count, NonNegative, Share
 
 
 class LIET(Method):
@@ -46,17 +46,17 @@ class LIET(Method):
         net, threat, x = step.net, step.threat, step.x
         if step.variant == "refresh":
             self._refresh(step)
-        pattern = threat.ascent(step.state["gradients"][class_indices(step.y)])
+        pattern = threat.ascent(step.state["gradients"][class_indices(step.y)], x)
         delta = torch.where(torch.rand_like(x) < step.knobs["replaced"], self.noise * threat.noise(x), pattern)
-        start = threat.clip(x + step.knobs["sign"] * delta).requires_grad_()
+        start = threat.clipping(x)(x + step.knobs["sign"] * delta).requires_grad_()
         target = self._smoothed(probabilities(step.y, net.loss.classes))
 
         before = net.scores(net(start))
         start_losses = cross_entropy(before, target, reduction="none")
         # A sum, and a lifted one, keeps this gradient within float16's range.
         (gradient,) = torch.autograd.grad(64 * start_losses.sum(), start, retain_graph=True)
-        moved = start.detach() + threat.ascent(gradient)
-        outputs = net(threat.project(x, moved) if self.project else threat.clip(moved))
+        moved = start.detach() + threat.ascent(gradient, x)
+        outputs = net(threat.project(x, moved) if self.project else threat.clipping(x)(moved))
         after = net.scores(outputs)
         losses = cross_entropy(after, target, reduction="none")
         step.observe(outputs, losses, start_losses)

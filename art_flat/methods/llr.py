@@ -2,11 +2,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from art_flat.attacks import slope
+from art_flat.core.attacks import slope
+from art_flat.core.norms import per_example
 from art_flat.methods.base import AttackSpec, Method, Step
 from art_flat.methods.gradalign import differentiable_gradient
-from art_flat.options import Count, NonNegative, Positive
-from art_flat.threat import per_example
+from art_flat.settings.options import Count, NonNegative, Positive
 
 
 class LLR(Method):
@@ -41,5 +41,5 @@ class LLR(Method):
             here = slope(step.net, point, step.y)
             residual = here.losses - clean - ((point - step.x) * gradient).flatten(1).sum(1)
             uphill = per_example(residual.sign(), point) * (here.gradient - gradient)
-            point = confine(point.add(step.threat.ascent(uphill), alpha=self.step_size))
+            point = confine(point.add(step.threat.ascent(uphill, step.x), alpha=self.step_size))
         return point

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from art_flat.methods.base import AttackSpec, Method, Step
-from art_flat.options import NonNegative, Positive
+from art_flat.settings.options import NonNegative, Positive
 
 
 class NFGSM(Method):

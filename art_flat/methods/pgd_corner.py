@@ -9,4 +9,4 @@ class PGDCorner(PGD):
 
     def loss(self, step: Step) -> Tensor:
         delta = step.run(self.attacks()[0]) - step.x
-        return step.train_on(step.threat.clip(step.x + step.threat.ascent(delta)))
+        return step.train_on(step.threat.clipping(step.x)(step.x + step.threat.ascent(delta, step.x)))

@@ -1,5 +1,5 @@
 from art_flat.methods.pgd import PGD
-from art_flat.options import Positive
+from art_flat.settings.options import Positive
 
 
 class PGDLarge(PGD):

@@ -1,10 +1,10 @@
 import torch
 from torch import Tensor
 
+from art_flat.core.norms import per_example
 from art_flat.methods.base import Step
 from art_flat.methods.fast import Fast
-from art_flat.options import Count
-from art_flat.threat import per_example
+from art_flat.settings.options import Count
 
 
 class Stable(Fast):

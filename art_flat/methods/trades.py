@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from art_flat.criterion import divergence
+from art_flat.core.criterion import divergence
 from art_flat.methods.base import AttackSpec, Method, Step
-from art_flat.options import Count, NonNegative, Positive
+from art_flat.settings.options import Count, NonNegative, Positive
 
 
 class TRADES(Method):

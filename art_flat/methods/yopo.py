@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from art_flat.core.network import Network
 from art_flat.methods.base import AttackSpec, Method, Step
-from art_flat.network import Network
-from art_flat.options import Count, Positive
+from art_flat.settings.options import Count, Positive
 
 
 class _Reached(Exception):
@@ -50,7 +50,7 @@ class YOPO(Method):
                 for _ in range(self.n):
                     leaf = point.detach().requires_grad_()
                     (gradient,) = torch.autograd.grad(_output_of(layer, step.net, leaf), leaf, costate)
-                    point = confine(point.add(step.threat.ascent(gradient), alpha=self.step_size))
+                    point = confine(point.add(step.threat.ascent(gradient, step.x), alpha=self.step_size))
             products = products + (_output_of(layer, step.net, point).float() * costate).sum() / scale
         # The last pass's loss as the value, the inner products as the gradient still to be added.
         return loss + (products - products.detach())
@@ -70,7 +70,8 @@ class YOPO(Method):
     def _first_layer(self, net: Network) -> nn.Module | None:
         if self.layer is not None:
             return dict(net.model.named_modules()).get(self.layer)
-        return next((layer for layer in net.modules if isinstance(layer, nn.modules.conv._ConvNd | nn.Linear)), None)
+        kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
+        return next((layer for layer in net.modules if isinstance(layer, kinds)), None)
 
 
 def _output_of(layer: Any, net: Network, point: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from torch import nn
 from art_flat.errors import InputError, refuse, unknown
 from art_flat.models.architectures import ACTIVATIONS, ARCHITECTURES, Normalized, fit_head
 from art_flat.models.weights import load_into
-from art_flat.network import modes_kept
-from art_flat.plugins import anchored, import_object
+from art_flat.runtime.modes import modes_kept
+from art_flat.runtime.plugins import anchored, import_object
 
 LIBRARIES = ("torchvision", "timm")
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from art_flat.models import architectures
 from art_flat.models.building import Blueprint, library_of, output_width
-from art_flat.plugins import import_object
+from art_flat.runtime.plugins import import_object
 
 _PUBLISHED_NAMES = {"resnet18": "ResNet-18", "preactresnet18": "PreActResNet-18", "cnn": "Small CNN", "mlp": "MLP"}
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from art_flat.errors import InputError
-from art_flat.files import replacing
+from art_flat.runtime.files import replacing
 
 log = logging.getLogger("art_flat")
 

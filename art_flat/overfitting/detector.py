@@ -9,17 +9,18 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from art_flat.adapter import network_of, threat_of
-from art_flat.criterion import Criterion
+from art_flat.core.criterion import Criterion
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.data.checks import Expected
 from art_flat.data.examples import Examples
-from art_flat.engine import distributed
-from art_flat.engine.fast_path import trial
 from art_flat.errors import InputError
-from art_flat.network import Network
-from art_flat.overfitting.diagnosis import TOLERANCE, Diagnosis, Reading, diagnose
+from art_flat.interop.classifier import network_of, threat_of
+from art_flat.overfitting.diagnosis import Diagnosis, Reading, diagnose
 from art_flat.overfitting.probe import Probe, over_batches
-from art_flat.threat import Threat
+from art_flat.runtime import processes
+from art_flat.runtime.modes import plain_torch
+from art_flat.settings.guard import TOLERANCE
 
 SHORTEST = 20
 """Steps between probes at their closest, and between looks at the free signals."""
@@ -78,7 +79,7 @@ class Watch:
             parts = over_batches(one, self.net, threat, x, y, batch_size=self.batch_size, seed=self.probes)
             return reduce(add, parts)
 
-        return distributed.on_leader(measure)
+        return processes.on_leader(measure)
 
     def allowance(self, step: int) -> int:
         """The most examples that one look may take, so that looking stays in proportion to the training so far."""
@@ -126,6 +127,7 @@ class Detector:
     :param clip_values: The input bounds, for a torch module; a classifier has its own.
     """
 
+    @plain_torch()
     def __init__(
         self,
         model: PyTorchClassifier | nn.Module,
@@ -146,7 +148,7 @@ class Detector:
         examples, labels = Expected(examples.shape[1:], net.loss.classes, threat).read(examples, y)
         rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:512].numpy()
         pool = torch.from_numpy(examples[rows]).to(net.device), labels[rows].to(net.device)
-        trial(net, pool[0][:2])
+        net.trial(pool[0][:2])
         self._watch = Watch(net, threat, *pool, batch_size=_DRAW, tolerance=tolerance)
         self._abnormal: list[Tensor] = []
         self.steps = 0
@@ -163,13 +165,14 @@ class Detector:
             self._abnormal.append((adversarial_losses < clean_losses).float().mean())
         if self._abnormal and self.steps % SHORTEST == 0:
             mine = self._watch.pace.stirred({"abnormal": float(torch.stack(self._abnormal).mean())})
-            stirred = any(distributed.gathered(mine))
+            stirred = any(processes.gathered(mine))
             self._abnormal.clear()
         return self.check() if stirred or self.steps >= self._watch.pace.due else None
 
+    @plain_torch()
     def check(self) -> Diagnosis:
         """Probe now."""
-        self._watch.net.take_stock()
+        self._watch.net.rescan()
         return self._watch.probe(self.steps)
 
 

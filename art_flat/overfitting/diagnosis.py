@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from art_flat.intervals import wilson
+from art_flat.core.intervals import wilson
+from art_flat.settings.guard import TOLERANCE
 
 Kind = Literal["healthy", "overfitting", "constant", "diverged"]
 
-TOLERANCE = 0.13
-"""Healthy runs lose under this share of their FGSM accuracy to PGD."""
 GRAVE = 0.17
 """This far beyond the tolerance, a gap is a full collapse."""
 NOISE = 1.28

@@ -2,16 +2,16 @@
 
 import logging
 import warnings
-from typing import Any, Literal
+from typing import Any
 
-from art_flat.engine import distributed
 from art_flat.engine.session import Session
-from art_flat.errors import Diverged, InputError, RobustnessWarning
+from art_flat.errors import Diverged, RobustnessWarning
 from art_flat.methods import FLAT, PGD, Method
-from art_flat.options import Count, Options, Share
 from art_flat.overfitting.detector import LONGEST, SHORTEST, Watch
-from art_flat.overfitting.diagnosis import TOLERANCE, Diagnosis, Reading
+from art_flat.overfitting.diagnosis import Diagnosis, Reading
 from art_flat.overfitting.selection import Kept, select
+from art_flat.runtime import processes
+from art_flat.settings.guard import Guard
 
 GRAVE_EVENTS = ("diverged", "stopped", "restored", "not-robust")
 """The kinds of event that a user must not miss."""
@@ -21,35 +21,10 @@ _CLOSING = 0.06
 """The share of a relapsing run that recovery finishes, so that it does not end halfway into the next collapse."""
 
 
-class Guard(Options):
-    """What to do when the detector raises an alarm.
-
-    :param policy: ``"pgd"`` goes back to the last healthy weights if the collapse is deep, trains with PGD until the
-        gap closes, then returns to the run's method. ``"flat"`` does so with FLAT (the FLAT paper's Figure 7).
-        ``"stop"`` ends the run at a deep collapse, with the best healthy weights (Wong et al.). ``"switch"`` probes
-        every 20 steps and answers a 10-point drop with 20 PGD steps (Li et al.). ``"warn"`` only reports.
-    :param tolerance: The share of FGSM accuracy that PGD may take from a healthy model.
-    :param steps: PGD's steps in recovery.
-    """
-
-    policy: Literal["pgd", "flat", "stop", "switch", "warn"] = "pgd"
-    tolerance: Share = TOLERANCE
-    steps: Count = 7
-
-    @classmethod
-    def of(cls, choice: Any) -> "Guard | None":
-        if choice is None or choice is False or choice in ("none", "off"):
-            return None
-        if isinstance(choice, Guard):
-            return choice
-        if choice is True or isinstance(choice, str):
-            return cls() if choice is True else cls(policy=choice)
-        raise InputError(f"guard must be a policy's name, a Guard or None; not {choice!r}.")
-
-    def recovery(self, method: Method) -> Method:
-        """PGD takes as many steps as the run's own attack, up to ten, if that is more than ``steps``."""
-        steps = max(self.steps, *(min(10, attack.steps) for attack in method.attacks()))
-        return FLAT(lam=4.0) if self.policy == "flat" else PGD(steps=steps)
+def _recovery(guard: Guard, method: Method) -> Method:
+    """PGD takes as many steps as the run's own attack, up to ten, if that is more than the guard's."""
+    steps = max(guard.steps, *(min(10, attack.steps) for attack in method.attacks()))
+    return FLAT(lam=4.0) if guard.policy == "flat" else PGD(steps=steps)
 
 
 class Guardian:
@@ -57,7 +32,7 @@ class Guardian:
 
     def __init__(self, guard: Guard, method: Method, session: Session, watch: Watch) -> None:
         self.guard, self.session, self.watch = guard, session, watch
-        self.recovery = guard.recovery(method)
+        self.recovery = _recovery(guard, method)
         self.recovering = False
         self.last_healthy: Kept | None = None
         self.best: Kept | None = None
@@ -209,7 +184,7 @@ class Guardian:
 
     def _warn(self, kind: str, message: str) -> None:
         self.session.announce(kind, message)
-        if distributed.rank() == 0:
+        if processes.rank() == 0:
             warnings.warn(message, RobustnessWarning, stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:

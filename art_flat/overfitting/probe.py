@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from art_flat.attacks import GradientAttack, Slope, slope
-from art_flat.criterion import class_indices
+from art_flat.core.attacks import GradientAttack, Slope, slope
+from art_flat.core.criterion import class_indices
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.data.examples import Examples
-from art_flat.engine.randomness import private_streams
 from art_flat.methods.flat import linear_perturbation_rate
 from art_flat.methods.gradalign import cosine
-from art_flat.network import Network
 from art_flat.overfitting.diagnosis import Reading
-from art_flat.threat import Threat
+from art_flat.runtime.randomness import private_streams
 
 T = TypeVar("T")
 PGD_STEPS = 10
@@ -39,7 +39,7 @@ class Probe:
 
     @cached_property
     def fgsm(self) -> Tensor:
-        return self.threat.clip(self.x + self.threat.ascent(self.clean.gradient))
+        return self.threat.clipping(self.x)(self.x + self.threat.ascent(self.clean.gradient, self.x))
 
     @cached_property
     def fgsm_outputs(self) -> Tensor:
@@ -78,7 +78,7 @@ class Probe:
 
     def fosc(self) -> Tensor:
         gradient = slope(self.net, self.fgsm, self.y).gradient
-        return _dot(self.threat.ascent(gradient) - (self.fgsm - self.x), gradient)
+        return _dot(self.threat.ascent(gradient, self.x) - (self.fgsm - self.x), gradient)
 
     def alignment(self) -> Tensor:
         nearby = slope(self.net, self.threat.random_start(self.x), self.y)
@@ -104,7 +104,7 @@ class Probe:
         clean = self.net.correct(self.clean.outputs, self.y)
         fgsm = clean & self.net.correct(self.fgsm_outputs, self.y)
         # On a GPU a new batch size costs more (cuDNN tunes for it) than attacking examples that are already lost.
-        rows = slice(None) if self.x.is_cuda else fgsm
+        rows = fgsm if self.net.hardware.takes_any_batch_size else slice(None)
         x, y, broken = self.x[rows], self.y[rows], torch.zeros_like(fgsm)
         if pgd and len(x):
             broken[rows] = self._pgd_attack().search(x, y, self.threat.random_start(x))[1]
@@ -126,10 +126,10 @@ def over_batches(
 ) -> list[T]:
     """Measure each batch of ``x`` (a tensor or ``Examples``), in eval mode and on a random stream of its own."""
     # On a CPU, passes over a few small inputs are mostly overhead. A summed loss would grow with a larger batch.
-    if net.device.type == "cpu" and not net.loss.summed:
+    if net.hardware.takes_any_batch_size and not net.loss.summed:
         batch_size = max(batch_size, min(128, _LIGHT // math.prod(x.shape[1:])))
     spans = [slice(first, first + batch_size) for first in range(0, len(x), batch_size)]
-    with net.evaluating(), private_streams(seed, net.device):
+    with net.evaluating(), private_streams(seed, net.device), net.hardware.autotuning(False):
         return [
             measure(Probe(net, threat, torch.as_tensor(x[rows], device=net.device), y[rows].to(net.device)))
             for rows in spans

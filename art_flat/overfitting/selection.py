@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from art_flat.core.intervals import wilson
 from art_flat.engine.session import Session, Snapshot
-from art_flat.engine.weights import swapped_in
-from art_flat.intervals import wilson
 from art_flat.overfitting.detector import SHORTEST, Watch
 from art_flat.overfitting.diagnosis import NOISE, Diagnosis, Reading, diagnose
+from art_flat.runtime.weights import swapped_in
 
 
 class Kept(NamedTuple):

@@ -14,12 +14,13 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_flat.adapter import network_of, threat_of
 from art_flat.data.checks import Expected
-from art_flat.engine.memory import memory_reused
-from art_flat.errors import InputError
+from art_flat.errors import InputError, refuse
+from art_flat.interop.agreement import disagreements
+from art_flat.interop.classifier import network_of, threat_of
 from art_flat.overfitting.diagnosis import Reading
 from art_flat.overfitting.probe import Probe, over_batches
+from art_flat.runtime.modes import plain_torch
 
 T = TypeVar("T")
 
@@ -83,12 +84,13 @@ def loss_surface(
     return fractions, _values(lambda probe: probe.surface(fractions.tolist()), classifier, x, y, eps, norm).mean(0)
 
 
+@plain_torch()
 def measure(what: Callable[[Probe], T], classifier: PyTorchClassifier, x: Any, y: Any, eps: Any, norm: Any) -> list[T]:
     """Check the inputs, then apply ``what`` to a probe of each batch."""
     net, threat = network_of(classifier), threat_of(classifier, eps, norm)
     examples, labels = Expected(tuple(classifier.input_shape), classifier.nb_classes, threat).read(x, y)
-    with memory_reused(net.device):
-        return over_batches(what, net, threat, examples, labels, batch_size=128)
+    refuse([*disagreements(classifier, net, torch.from_numpy(examples[:4]).to(net.device))])
+    return over_batches(what, net, threat, examples, labels, batch_size=128)
 
 
 def _values(what: Callable[[Probe], Tensor], *arguments: Any) -> np.ndarray:

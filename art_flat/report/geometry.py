@@ -8,7 +8,7 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_flat.criterion import class_indices
+from art_flat.core.criterion import class_indices
 from art_flat.data.examples import Examples
 from art_flat.data.labels import as_array
 from art_flat.overfitting.probe import Probe

@@ -16,7 +16,7 @@ import jinja2
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from art_flat.files import write_text
+from art_flat.runtime.files import write_text
 
 _DRAWN = re.compile(rb'data-source="(\w+)" src="data:image/png;base64,([A-Za-z0-9+/=]+)"')
 

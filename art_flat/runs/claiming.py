@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from art_flat.errors import InputError
-from art_flat.files import FolderBusy, sole_writer
 from art_flat.runs.folder import HEADER, RESULTS
+from art_flat.runtime.files import FolderBusy, sole_writer
 
 
 def free_name(name: str) -> Path:

@@ -3,20 +3,31 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
 from art_flat.data.loading import load_data, read_source
 from art_flat.data.named import known_name
 from art_flat.data.splits import Data, Found
-from art_flat.engine.fast_path import Precision
 from art_flat.errors import InputError
 from art_flat.methods import Method, method_named
 from art_flat.models.architectures import ARCHITECTURES
 from art_flat.models.building import canonical_name, library_of
-from art_flat.options import Count, NonNegative, Norm, Number, Options, Positive, Seed, Share, norm_name, number
-from art_flat.plugins import anchored
 from art_flat.recipes import merged, read_recipe, read_toml, tidy_keys
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.plugins import anchored
+from art_flat.settings.options import (
+    Count,
+    NonNegative,
+    Norm,
+    Number,
+    Options,
+    Positive,
+    Precision,
+    Seed,
+    Share,
+    norm_name,
+    number,
+)
 
 FORMAT = 1
 """The version of the run folder's layout."""
@@ -121,13 +132,6 @@ class Config(Options):
         return Config(**merged(dict(self), normalised(settings)))
 
 
-def chosen_device(device: str) -> str:
-    """ART would fall back to the CPU without a word."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("device is cuda, but torch sees no GPU. Use --device cpu, or install a CUDA build of torch.")
-    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-
-
 def normalised(settings: dict[str, Any]) -> dict[str, Any]:
     """Settings with names in one spelling and paths that work from anywhere."""
     tidy = {
@@ -193,7 +197,7 @@ def _defaults(asked: dict[str, Any], shape: tuple[int, ...], examples: int) -> l
     if known_name(data) is None:
         # A small data set needs small batches to get enough updates.
         layers.append({"batch_size": min(base["batch_size"], max(16, 2 ** (examples // 16).bit_length() // 2))})
-        if images and chosen_device(str(asked.get("device", "auto")).lower()) == "cpu":
+        if images and not Hardware.named(str(asked.get("device", "auto")).lower()).is_gpu:
             layers.append({"model": "cnn", "model_settings": {"width": 32, "activation": "silu"}})
     if images and norm_name(asked.get("norm", "inf")) == "2":
         layers.append({"eps": 0.5})

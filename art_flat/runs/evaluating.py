@@ -15,24 +15,28 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_flat.data.examples import Examples, data_digest
 from art_flat.data.loading import default_data_dir
-from art_flat.data.splits import Found, Split, complete, name_key, stratified_order
-from art_flat.engine import distributed
+from art_flat.data.splits import Found, Split, complete, stratified_order
 from art_flat.errors import InputError, refuse, unknown
 from art_flat.evaluation.evaluate import evaluate
 from art_flat.evaluation.result import Report
 from art_flat.evaluation.tracks import track_for
 from art_flat.evaluation.zoo import import_robustbench, zoo_advice
-from art_flat.files import sole_writer
 from art_flat.report import plot_sweep
-from art_flat.runs.config import Config, chosen_device, normalised
-from art_flat.runs.features import read_bounds, read_eps
+from art_flat.runs.config import Config, normalised
 from art_flat.runs.folder import Facts, RunFolder, load
 from art_flat.runs.preparing import prepare
 from art_flat.runs.reporting import write_report
+from art_flat.runtime import processes
+from art_flat.runtime.files import sole_writer
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.modes import plain_torch
+from art_flat.settings.names import name_key
+from art_flat.settings.radii import read_bounds, read_eps
 
 log = logging.getLogger("art_flat")
 
 
+@plain_torch()
 def evaluate_target(
     target: str | Path,
     *,
@@ -61,17 +65,18 @@ def evaluate_target(
     if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError("The plot's file must end in .png, .svg or .pdf.")
     run = RunFolder.open(target) if Path(target).is_dir() else None
-    device = chosen_device(settings.get("device", "auto"))
-    distributed.join_on(device)
+    hardware = Hardware.named(settings.get("device", "auto"))
+    device = hardware.device.type
+    processes.join(hardware.device)
     with ExitStack() as stack:
         if run is not None:
-            distributed.on_leader(lambda: stack.enter_context(sole_writer(run.path)))
-            config, facts, classifier, split = distributed.leader_first(lambda: _from_run(run, settings, device))
+            processes.on_leader(lambda: stack.enter_context(sole_writer(run.path)))
+            config, facts, classifier, split = processes.leader_first(lambda: _from_run(run, settings, device))
             saves = run.path / "evaluation-progress"
         else:
             open_it = _from_weights if ":" in str(target) or "weights" in settings else _from_zoo
             first = {"eps": eps[0]} if eps else {}
-            config, facts, classifier, split = distributed.leader_first(
+            config, facts, classifier, split = processes.leader_first(
                 lambda: open_it(str(target), settings | first, device)
             )
             saves = Path(config.data_dir or default_data_dir()) / "evaluation-progress"
@@ -84,7 +89,7 @@ def evaluate_target(
             question = (whose, config.data, len(split.y), config.norm, radius, facts.bounds, seed)
             checkpoint = saves / f"{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}.npz"
             if restart:
-                distributed.on_leader(partial(checkpoint.unlink, missing_ok=True))
+                processes.on_leader(partial(checkpoint.unlink, missing_ok=True))
             options = {"seed": seed, "batch_size": batch_size, "precision": precision, "verbose": verbose}
             report = evaluate(
                 classifier,
@@ -98,11 +103,11 @@ def evaluate_target(
             )
             reports.append(report)
             if run is not None:
-                distributed.on_leader(partial(run.add_evaluation, report))
+                processes.on_leader(partial(run.add_evaluation, report))
         if run is not None:
-            distributed.on_leader(lambda: write_report([run.path], run.path / "report.html", redraw=False))
+            processes.on_leader(lambda: write_report([run.path], run.path / "report.html", redraw=False))
     if plot is not None:
-        distributed.on_leader(lambda: plot_sweep(reports).savefig(plot))
+        processes.on_leader(lambda: plot_sweep(reports).savefig(plot))
     return reports
 
 

@@ -14,12 +14,8 @@ from art.estimators.classification import PyTorchClassifier
 from art_flat.data.examples import data_digest
 from art_flat.data.sources import Layout, batch_spans
 from art_flat.data.splits import Data
-from art_flat.engine import distributed
 from art_flat.engine.callbacks import Record, TensorBoard
-from art_flat.engine.checkpoints import brief
-from art_flat.engine.memory import memory_reused
-from art_flat.engine.weights import is_small
-from art_flat.errors import InputError, refuse
+from art_flat.errors import InputError, brief, refuse
 from art_flat.evaluation.evaluate import evaluate
 from art_flat.evaluation.result import Report, eps_text
 from art_flat.models.export import export, require_onnx
@@ -27,11 +23,15 @@ from art_flat.overfitting.guard import GRAVE_EVENTS
 from art_flat.recipes import merged
 from art_flat.report.geometry import diagnostics
 from art_flat.runs.claiming import claimed, free_name
-from art_flat.runs.config import Config, chosen_device, resolve, wishes
+from art_flat.runs.config import Config, resolve, wishes
 from art_flat.runs.folder import Facts, RunFolder
 from art_flat.runs.optimizers import optimizer_for, rate_curve
 from art_flat.runs.preparing import prepare
 from art_flat.runs.reporting import write_report
+from art_flat.runtime import processes
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.modes import plain_torch
+from art_flat.runtime.weights import is_small
 from art_flat.trainers import FastAdversarialTrainer
 
 log = logging.getLogger("art_flat")
@@ -71,6 +71,7 @@ class Run:
         return [event["message"] for event in self.events if event["kind"] in GRAVE_EVENTS]
 
 
+@plain_torch()
 def fit(
     recipe: str | Path | None = None,
     *,
@@ -95,21 +96,20 @@ def fit(
         require_onnx()
     layers = wishes(recipe, settings)
     asked = merged(*layers)
-    device = chosen_device(Config(**asked).device)
-    distributed.join_on(device)
+    processes.join(Hardware.named(Config(**asked).device).device)
     if resume and out is not None and not asked and not (Path(out) / "config.toml").exists():
         raise InputError(f"{out} holds no run to resume. Start it again with the original command.")
-    folder = RunFolder(Path(out or distributed.on_leader(lambda: free_name(Path(asked.get("data", "digits")).stem))))
-    with memory_reused(torch.device(device)), ExitStack() as stack:
-        distributed.on_leader(lambda: stack.enter_context(claimed(folder.path, resume=resume, overwrite=overwrite)))
-        layers = distributed.on_leader(lambda: _begin(folder, layers))
+    folder = RunFolder(Path(out or processes.on_leader(lambda: free_name(Path(asked.get("data", "digits")).stem))))
+    with ExitStack() as stack:
+        processes.on_leader(lambda: stack.enter_context(claimed(folder.path, resume=resume, overwrite=overwrite)))
+        layers = processes.on_leader(lambda: _begin(folder, layers))
         hooks = [*callbacks, *([TensorBoard(folder.path / "tensorboard")] if tensorboard else [])]
         config, facts, data, trainer = _train(folder, layers, hooks, verbose)
         classifier, history, report = trainer.get_classifier(), trainer.history, None
         finished = len(history) == config.epochs or trainer.stopped
-        distributed.on_leader(lambda: folder.write_history(history))
+        processes.on_leader(lambda: folder.write_history(history))
         if finished:
-            distributed.on_leader(lambda: folder.write_weights(classifier.model))
+            processes.on_leader(lambda: folder.write_weights(classifier.model))
         if finished and extras:
             report = _conclude(folder, config, facts, data, classifier, onnx=onnx, verbose=verbose)
     return Run(folder, config, facts, data, classifier, history, finished, report, time.perf_counter() - started)
@@ -138,19 +138,19 @@ def _train(
     folder: RunFolder, layers: list[dict[str, Any]], hooks: list[Any], verbose: bool
 ) -> tuple[Config, Facts, Data, FastAdversarialTrainer]:
     asked = merged(*layers)
-    data = distributed.leader_first(Config(**asked).load_data)
+    data = processes.leader_first(Config(**asked).load_data)
     config = resolve(layers, data.shape, len(data.train.y))
     if len(data.shape) == 3 and data.bounds != (0.0, 1.0) and "eps" not in asked:
         raise InputError("These images are not in 0..1, so there is no usual eps. Pass --eps in their own units.")
     model, facts = prepare(config, data.train.x, data.classes, data.bounds, data.columns)
     test = data_digest(data.test.x, torch.from_numpy(data.test.y))
     facts = facts.model_copy(update={"train_examples": len(data.train.y), "test_sha256": test})
-    earlier = distributed.on_leader(lambda: folder.saved().get("found"))
+    earlier = processes.on_leader(lambda: folder.saved().get("found"))
     if earlier is not None and earlier["test_sha256"] != test:
         raise InputError(f"Cannot resume {folder.path}: the data has changed. Restore it, or train into a new folder.")
-    device = chosen_device(config.device)
+    device = Hardware.named(config.device).device.type
     optimizer = optimizer_for(config, model.to(device))
-    layout = Layout(torch.device(device), world=distributed.world(), parts=config.accumulate)
+    layout = Layout(torch.device(device), world=processes.world(), parts=config.accumulate)
     steps = len(batch_spans(len(data.train.y), config.batch_size, layout))
     shared = ("norm", "ratio", "eps_ramp_epochs", "guard", "augment", "ema", "precision", "accumulate", "clip_norm")
     trainer = FastAdversarialTrainer(
@@ -161,8 +161,8 @@ def _train(
         **{name: getattr(config, name) for name in (*shared, "compile", "seed")},
     )
     if earlier is None:
-        distributed.on_leader(lambda: folder.write_config(config.model_dump(), facts))
-    if distributed.rank() == 0:
+        processes.on_leader(lambda: folder.write_config(config.model_dump(), facts))
+    if processes.rank() == 0:
         _introduce(folder, config, data, device)
     trainer.fit(
         *data.train,
@@ -171,11 +171,11 @@ def _train(
         validation_data=data.validation,
         scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, rate_curve(config, steps)),
         scheduler_interval="step",
-        callbacks=[lambda _: distributed.on_leader(lambda: folder.write_history(trainer.history)), *hooks],
+        callbacks=[lambda _: processes.on_leader(lambda: folder.write_history(trainer.history)), *hooks],
         checkpoint_dir=folder.path,
     )
     if earlier is not None:
-        distributed.on_leader(lambda: folder.write_config(config.model_dump(), facts))
+        processes.on_leader(lambda: folder.write_config(config.model_dump(), facts))
     return config, facts, data, trainer
 
 
@@ -213,5 +213,5 @@ def _conclude(
         folder.write_diagnostics(diagnostics(classifier, x, y, most=most or 1, points=11 if most else 5, **threat))
         write_report([folder.path], folder.path / "report.html")
 
-    distributed.on_leader(write)
+    processes.on_leader(write)
     return report

@@ -12,17 +12,18 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from art_flat.adapter import classifier_for
-from art_flat.engine import distributed
 from art_flat.engine.callbacks import Record
 from art_flat.errors import InputError
 from art_flat.evaluation.result import Report
-from art_flat.files import replacing, write_text
+from art_flat.interop.classifier import classifier_for
 from art_flat.models.building import Blueprint, canonical_name
 from art_flat.models.weights import load_into, read_weights
-from art_flat.options import Options
 from art_flat.recipes import read_toml
-from art_flat.runs.config import FORMAT, Config, chosen_device
+from art_flat.runs.config import FORMAT, Config
+from art_flat.runtime.files import replacing, write_text
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.modes import plain_torch
+from art_flat.settings.options import Options
 
 HEADER = "# The settings of an art-flat run. Pass this file as --recipe to repeat it.\n"
 RESULTS = (
@@ -134,6 +135,7 @@ class RunFolder:
         return InputError(f"{self.path} has not finished training. Run: art-flat fit --resume --out {self.path}")
 
 
+@plain_torch()
 def load(run_dir: str | Path, *, device: str = "auto", model: str | None = None) -> PyTorchClassifier:
     """A run's trained model as a classifier over raw inputs, in eval mode.
 
@@ -147,8 +149,7 @@ def load(run_dir: str | Path, *, device: str = "auto", model: str | None = None)
     with torch.random.fork_rng([]):
         built = blueprint.finish(blueprint.network(), facts.mean, facts.std)
     load_into(built, state, None, run.path / "model.pt")
-    distributed.claim_gpu()
-    return facts.classifier(built.eval(), chosen_device(device))
+    return facts.classifier(built.eval(), Hardware.named(device).device.type)
 
 
 def to_json(value: Any, **layout: Any) -> str:

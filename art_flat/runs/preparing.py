@@ -5,13 +5,14 @@ from pathlib import Path
 import torch
 
 from art_flat.data.examples import Examples
+from art_flat.data.moments import moments
 from art_flat.errors import InputError
 from art_flat.models.architectures import ARCHITECTURES, Normalized
 from art_flat.models.building import Blueprint, library_of, output_width
 from art_flat.models.weights import load_into, read_weights, split_normalisation
 from art_flat.runs.config import Config
-from art_flat.runs.features import moments, read_bounds, read_eps
 from art_flat.runs.folder import Facts
+from art_flat.settings.radii import read_bounds, read_eps
 
 
 def prepare(

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from art_flat.engine.callbacks import Record
-from art_flat.engine.weights import state_digest
 from art_flat.errors import InputError
 from art_flat.evaluation.result import Report, threat_text
 from art_flat.overfitting.guard import GRAVE_EVENTS
 from art_flat.report import plots
 from art_flat.report.sections import Section, write_page
 from art_flat.runs.folder import RunFolder
+from art_flat.runtime.weights import state_digest
 
 
 @dataclass

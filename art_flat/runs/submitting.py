@@ -11,7 +11,6 @@ import torch
 
 from art_flat.data.examples import data_digest
 from art_flat.data.loading import default_data_dir
-from art_flat.engine.weights import state_digest
 from art_flat.errors import InputError, refuse
 from art_flat.evaluation.submission import Paper, Submission, module_name
 from art_flat.evaluation.tracks import track_for
@@ -19,6 +18,7 @@ from art_flat.models.building import Blueprint
 from art_flat.models.definition import architecture_name, definition
 from art_flat.runs.evaluating import held_out
 from art_flat.runs.folder import RunFolder
+from art_flat.runtime.weights import state_digest
 
 
 @dataclass(frozen=True)

@@ -8,36 +8,37 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo
 from art.estimators.classification import PyTorchClassifier
 from tqdm.auto import tqdm
 
-from art_flat import adapter
+from art_flat.core.network import BatchTransform, Network
+from art_flat.core.precision import dtype_for
+from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.sources import Layout, Source, source_for
-from art_flat.engine import distributed
+from art_flat.engine.average import Average
 from art_flat.engine.callbacks import Callback, Record
-from art_flat.engine.checkpoints import Checkpoints, brief
-from art_flat.engine.fast_path import draws_random_numbers, dtype_for, fast_path
+from art_flat.engine.checkpoints import Checkpoints
 from art_flat.engine.loop import Loop
-from art_flat.engine.memory import memory_reused
-from art_flat.engine.randomness import private_streams
 from art_flat.engine.schedule import Schedule
 from art_flat.engine.session import Session
 from art_flat.engine.stepper import Stepper
 from art_flat.engine.updates import Updater
-from art_flat.engine.weights import Average, tensors_of
-from art_flat.errors import InputError, TrainingError, refuse
-from art_flat.files import sole_writer
+from art_flat.errors import InputError, TrainingError, brief, refuse
+from art_flat.interop import classifier as adapter
+from art_flat.interop.agreement import disagreements
 from art_flat.methods import Method
-from art_flat.network import BatchTransform, Network, modes_kept
 from art_flat.overfitting.detector import Watch
 from art_flat.overfitting.guard import Guardian
 from art_flat.overfitting.probe import validation_figures
-from art_flat.preflight import loss_problems, radius_problems
-from art_flat.threat import Threat
-from art_flat.trainer_options import FitOptions, TrainerOptions
+from art_flat.runtime import internals, processes
+from art_flat.runtime.files import sole_writer
+from art_flat.runtime.modes import modes_kept
+from art_flat.runtime.randomness import private_streams
+from art_flat.runtime.weights import tensors_of
+from art_flat.settings.training import FitOptions, TrainerSettings
+from art_flat.training.checks import gradient_problems, loss_problems, radius_problems
 
 
 @dataclass
@@ -48,21 +49,21 @@ class Training:
     net: Network
     threat: Threat
     method: Method
-    options: TrainerOptions
+    options: TrainerSettings
     fit: FitOptions
     seed: int
+    verbose: bool
 
     def run(self, x: Any, y: Any, callbacks: Sequence[Callback], history: list[Record]) -> bool:
         """Train, filling ``history``; return whether the guard ended the run early."""
         net, folder = self.net, self.fit.checkpoint_dir
-        distributed.join(net.device)
-        self.seed = distributed.from_leader(self.seed)
+        processes.join(net.device)
+        self.seed = processes.from_leader(self.seed)
         with ExitStack() as stack:
             if folder is not None:
-                distributed.on_leader(lambda: stack.enter_context(sole_writer(folder)))
+                processes.on_leader(lambda: stack.enter_context(sole_writer(folder)))
             # A fixed seed here gives a loader the same sample in every sitting, which is how its data is recognised.
             stack.enter_context(private_streams(0, net.device))
-            stack.enter_context(memory_reused(net.device))
             stack.enter_context(self._training_mode())
             stack.enter_context(self._memory_advice())
             loop = self._assemble(x, y, callbacks, history, stack)
@@ -74,7 +75,7 @@ class Training:
     def _assemble(self, x: Any, y: Any, callbacks: Sequence[Callback], history: list[Record], stack: ExitStack) -> Loop:
         net, options, fit = self.net, self.options, self.fit
         expected = Expected(tuple(self.classifier.input_shape), net.loss.classes, self.threat)
-        layout = Layout(net.device, distributed.rank(), distributed.world(), options.accumulate)
+        layout = Layout(net.device, processes.rank(), processes.world(), options.accumulate)
         source = source_for(x, y, fit.batch_size, expected, layout, shuffle=fit.shuffle)
         part = source.batch_size // (layout.world * layout.parts)
         if part < 1:
@@ -82,7 +83,9 @@ class Training:
         few_x, few_y = (values[:2] for values in source.sample)
         refuse(
             [
-                *radius_problems(self.threat, self.method, *source.extremes),
+                *radius_problems(self.threat, self.method, *source.extremes, source.sample[0]),
+                *disagreements(self.classifier, net, source.sample[0][:4]),
+                *(gradient_problems(net, *(part[:8] for part in source.sample)) if self.method.attacks() else ()),
                 *self.method.problems(net),
                 *loss_problems(net, few_x, few_y),
             ]
@@ -96,12 +99,13 @@ class Training:
             None if fit.checkpoint_dir is None else Checkpoints(fit.checkpoint_dir, self._identity(source, schedule))
         )
 
-        distributed.copy_from_leader(tensors_of(net.model))
-        precision = "float32" if options.precision == "auto" and not self.method.half_precision else options.precision
+        processes.copy_from_leader(tensors_of(net.model))
+        precision: Any = (
+            "float32" if options.precision == "auto" and not self.method.half_precision else options.precision
+        )
         updater = Updater(self.classifier.optimizer, net.device, clip_norm=options.clip_norm)
         stack.callback(updater.align_state)
-        stack.enter_context(fast_path(net, few_x, dtype_for(precision, net.device)))
-        net.stochastic = draws_random_numbers(net, few_x)
+        stack.enter_context(net.accelerated(few_x, dtype_for(precision, net, few_x)))
         stack.enter_context(updater.engaged(scale_loss=net.dtype == torch.float16))
         stack.enter_context(self._tuned_backends())
 
@@ -110,7 +114,7 @@ class Training:
         state = self.method.initial_state(net, zeros)
         total = fit.nb_epochs * source.steps
         ramp = fit.nb_epochs / 10 if options.eps_ramp_epochs is None else options.eps_ramp_epochs
-        shown = options.verbose and layout.rank == 0
+        shown = self.verbose and layout.rank == 0
         bar = stack.enter_context(tqdm(total=total, desc="training", unit="step", disable=not shown, smoothing=0.05))
         average = None if options.ema is None else Average(net.model, options.ema)
         session = Session(net, updater, average, state, source.steps, total, ramp * source.steps, bar, history=history)
@@ -163,16 +167,16 @@ class Training:
         layers = [(name, tuple(value.shape), value.requires_grad) for name, value in model.named_parameters()]
         settings = dict(self.options)
         facts = {
-            **{name: settings[name] for name in settings.keys() - {"eps", "verbose", "compile", "cuda_graphs"}},
+            **{name: settings[name] for name in settings.keys() - {"compile", "cuda_graphs"}},
             "the threat model": self.threat.describe(),
             "the method": self.method,
-            "the data": distributed.from_leader(source.identity()),
+            "the data": processes.from_leader(source.identity()),
             "the model": (layers, adapter.layer_summary(self.classifier)),
             "the preprocessing": adapter.preprocessing_summary(self.classifier),
             "the loss": adapter.loss_summary(self.classifier),
             "the optimizer": (type(optimizer).__name__, rates, {k: v for k, v in optimizer.defaults.items() if v}),
             "the scheduler": schedule.identity(),
-            "the number of processes": distributed.world(),
+            "the number of processes": processes.world(),
             "batch_size": source.batch_size,
             "nb_epochs": self.fit.nb_epochs,
             "shuffle": self.fit.shuffle,
@@ -197,12 +201,9 @@ class Training:
             # With loss scaling the first update may be skipped, which torch mistakes for calls in the wrong order.
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-            if self.net.device.type == "cuda":
-                cudnn = torch.backends.cudnn
-                stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-                cudnn.benchmark = not cudnn.deterministic
+            stack.enter_context(self.net.hardware.autotuning(True))
             # The limit counts every run in the process, and each run compiles a few graphs.
-            stack.enter_context(torch._dynamo.config.patch(recompile_limit=128))
+            stack.enter_context(internals.recompile_limit(128))
             yield
 
     @contextmanager

@@ -7,11 +7,12 @@ import torch
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 
-from art_flat.adapter import network_of, threat_of
-from art_flat.attacks import GradientAttack
+from art_flat.core.attacks import GradientAttack
 from art_flat.data.labels import read_labels
 from art_flat.errors import InputError
+from art_flat.interop.classifier import network_of, threat_of
 from art_flat.methods.base import AttackSpec
+from art_flat.runtime.modes import plain_torch
 
 
 class DeviceAttack(EvasionAttack):
@@ -26,6 +27,7 @@ class DeviceAttack(EvasionAttack):
         self.norm, self.max_iter, self.step_size, self.random_start = norm, spec.steps, spec.step_size, spec.start
         self.batch_size = 128
 
+    @plain_torch()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         """Adversarial versions of ``x``. Without ``y``, the model's own predictions are attacked."""
         if kwargs:

@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from art_flat.data.examples import Examples
-from art_flat.data.splits import name_key
 from art_flat.errors import InputError, refuse, unknown
-from art_flat.options import number
+from art_flat.settings.names import name_key
+from art_flat.settings.options import NonNegative, Options, number
 
 
-def moments(x: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation of each image channel or table column; for images, from 2,000 evenly spaced ones."""
-    sample = x if len(x.shape) == 2 else x.subset(slice(None, None, math.ceil(len(x) / 2_000)))
-    axes = (0, *range(2, len(x.shape)))
-    origin = sample[:64].astype(np.float64).mean(axes, keepdims=True)
-    sums = np.zeros((2, x.shape[1]))
-    for chunk in sample.chunks():
-        values = sample.decode(chunk).numpy().astype(np.float64)
-        sums += [(values - origin).sum(axes), ((values - origin) ** 2).sum(axes)]
-    shift, square = sums / (np.prod(sample.shape) / x.shape[1])
-    return np.ravel(origin) + shift, np.sqrt(np.maximum(square - shift**2, 0))
+class Limits(Options):
+    """An ``eps`` for tables whose columns cannot move freely. Each field is one value, or one for each feature.
+
+    :param down: How far a feature may fall, as a positive number; ``up`` likewise.
+    :param relative: Whether those two are shares of the feature's own value.
+    :param whole: Whether the feature takes whole numbers only.
+    """
+
+    down: NonNegative | list[NonNegative]
+    up: NonNegative | list[NonNegative]
+    relative: bool | list[bool] = False
+    whole: bool | list[bool] = False
 
 
 def read_eps(spec: Any, columns: list[str] | None, spread: list[float] | None, rank: int) -> float | list[Any]:

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchattacks.attack import Attack
 
-from art_flat.network import Network
-from art_flat.threat import Threat, per_example
+from art_flat.core.network import Network
+from art_flat.core.norms import per_example
+from art_flat.core.threat import Threat
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 
@@ -56,7 +58,9 @@ class GradientAttack(Attack):
         project: bool = True,
         objective: Objective | None = None,
     ) -> None:
-        super().__init__("GradientAttack", net)
+        # torchattacks reads the device from a parameter, which a model need not have.
+        super().__init__("GradientAttack", SimpleNamespace(parameters=lambda: iter([threat.eps])))
+        self.model = net
         self.threat, self.steps, self.step_size = threat, steps, step_size
         self.project, self.objective = project, objective
 
@@ -75,13 +79,13 @@ class GradientAttack(Attack):
     def walk(self, x: Tensor, y: Tensor, start: Tensor | None = None) -> Iterator[tuple[Slope, Tensor]]:
         """For each step, what was found where it began, and the point that it reached."""
         cannot_leave = start is None and self.steps * self.step_size <= 1
-        confine = self.threat.projection(x) if self.project and not cannot_leave else self.threat.clip
+        confine = self.threat.projection(x) if self.project and not cannot_leave else self.threat.clipping(x)
         point = x if start is None else start
         for index in range(self.steps):
             here = slope(self.model, point, y, self.objective)
             if index == 0:
                 self.first = here
-            point = confine(point.add(self.threat.ascent(here.gradient), alpha=self.step_size))
+            point = confine(point.add(self.threat.ascent(here.gradient, x), alpha=self.step_size))
             yield here, point
 
     def search(self, x: Tensor, y: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -92,7 +96,7 @@ class GradientAttack(Attack):
             found |= ~self.model.correct(here.outputs, y)
             points = torch.where(per_example(found, x), points, following)
             # Each new batch size has its price in kernel set-up; on a GPU, more than the broken examples would cost.
-            if x.is_cpu and 4 * int(found.sum()) >= len(x):
+            if self.model.hardware.takes_any_batch_size and 4 * int(found.sum()) >= len(x):
                 if (rest := ~found).any():
                     onward = copy.copy(self)
                     onward.steps -= taken

@@ -61,6 +61,10 @@ class Criterion:
             return losses / weights[target].mean().clamp_min(1e-12)
         return losses
 
+    def share(self, part: Tensor, whole: Tensor) -> Tensor | float:
+        """The weight of one part's loss in that of the whole batch, from their labels."""
+        return 1.0 if self.summed else len(part) / len(whole)
+
     def target(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Labels in the form that ART would hand to this loss."""
         if outputs.shape[1] == 1:

@@ -19,7 +19,11 @@ def number(value: Any) -> Any:
         raise InputError(f"{value!r} is not a number such as 0.1 or 8/255.") from None
 
 
-def norm_name(norm: Any) -> Literal["inf", "2"]:
+NormName = Literal["inf", "2"]
+Precision = Literal["auto", "float32", "float16", "bfloat16"]
+
+
+def norm_name(norm: Any) -> NormName:
     """Accept every usual spelling of the two norms: ``np.inf``, ``"Linf"``, ``2``, ``"L2"``."""
     name = str(norm).lower().removeprefix("l").removesuffix(".0")
     if name in ("inf", "∞"):
@@ -35,7 +39,7 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Norm = Annotated[Literal["inf", "2"], BeforeValidator(norm_name)]
+Norm = Annotated[NormName, BeforeValidator(norm_name)]
 
 
 class Options(BaseModel):
@@ -59,8 +63,8 @@ class Options(BaseModel):
             if found["type"] == "extra_forbidden":
                 yield unknown(f"{cls.__name__} setting", place[0], cls.model_fields)
             elif found["type"] == "value_error":
-                yield "".join(f"{name}: " for name in place) + str(found["ctx"]["error"])
+                yield "".join(f"`{name}`: " for name in place) + str(found["ctx"]["error"])
             elif found["type"] == "missing":
-                yield f"{place[0]} is required."
+                yield f"`{place[0]}` is required."
             else:
-                yield f"{place[0]}: {found['msg']}, not {found['input']!r}."
+                yield f"`{place[0]}`: {found['msg']}, not {found['input']!r}."

@@ -12,10 +12,10 @@ from art.preprocessing.standardisation_mean_std import StandardisationMeanStd, S
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from torch import Tensor, nn
 
-from art_flat.criterion import Criterion, probabilities
+from art_flat.core.criterion import Criterion, probabilities
+from art_flat.core.network import BatchTransform, Network, Transform
+from art_flat.core.threat import Threat
 from art_flat.errors import InputError
-from art_flat.network import BatchTransform, Network, Transform
-from art_flat.threat import Threat
 
 _STANDARDISERS = (StandardisationMeanStd, StandardisationMeanStdPyTorch)
 
@@ -28,12 +28,14 @@ def network_of(classifier: PyTorchClassifier) -> Network:
         for operation in classifier.preprocessing_operations
         if not _changes_batches(operation) and (step := _as_step(operation, classifier))
     ]
+    # ART's Hugging Face classifier applies its processor after all other preprocessing.
+    last = [processor] if (processor := getattr(classifier, "processor", None)) is not None else []
     return Network(
         classifier.model,
         Criterion(classifier.loss, classifier.nb_classes, classifier.device),
         classifier.device,
-        fit_steps=[step for operation, step in steps if operation.apply_fit],
-        predict_steps=[step for operation, step in steps if operation.apply_predict],
+        fit_steps=[step for operation, step in steps if operation.apply_fit] + last,
+        predict_steps=[step for operation, step in steps if operation.apply_predict] + last,
     )
 
 

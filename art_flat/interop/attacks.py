@@ -12,10 +12,11 @@ from art.attacks import EvasionAttack
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from art_flat.criterion import class_indices, probabilities
+from art_flat.core.criterion import class_indices, probabilities
+from art_flat.core.network import Network
+from art_flat.core.threat import Threat
 from art_flat.errors import refuse
-from art_flat.network import Network, modes_kept
-from art_flat.threat import Threat
+from art_flat.runtime.modes import modes_kept
 
 Perturb = Callable[[Tensor, Tensor], Tensor]
 

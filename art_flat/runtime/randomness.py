@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from art_flat.runtime.hardware import Hardware
+
 
 def derive(*parts: int) -> int:
     """One 32-bit seed from several numbers."""
@@ -15,9 +17,8 @@ def derive(*parts: int) -> int:
 
 def seed_torch(seed: int, device: torch.device) -> None:
     """Seed the CPU and this device, and no other GPU."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for generator in Hardware(device).generators:
+        generator.manual_seed(seed)
 
 
 def seed_all(seed: int, device: torch.device) -> None:
@@ -31,11 +32,13 @@ def seed_all(seed: int, device: torch.device) -> None:
 def private_streams(seed: int, device: torch.device) -> Iterator[None]:
     """Seed every global stream for the block, and put each back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in Hardware(device).generators]
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            seed_all(derive(seed), device)
-            yield
+        seed_all(derive(seed), device)
+        yield
     finally:
+        for generator, state in states:
+            generator.set_state(state)
         random.setstate(python)
         np.random.set_state(numpy)
 
@@ -48,4 +51,4 @@ def host_state() -> int:
 
 def device_state(device: torch.device) -> bytes:
     """A value that changes when anything draws from a GPU's own stream."""
-    return torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
+    return b"".join(generator.get_state().numpy().tobytes() for generator in Hardware(device).generators[1:])

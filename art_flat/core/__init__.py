@@ -1,0 +1,1 @@
+"""The network as attacks see it, its loss, threat models, and the gradient attack."""

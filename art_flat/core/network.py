@@ -1,0 +1,238 @@
+"""A model as methods and attacks see it: raw float32 inputs in, float32 outputs out."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from art_flat.core import fast_layers
+from art_flat.core.criterion import Criterion, class_indices
+from art_flat.core.masks import SharedMasks
+from art_flat.core.precision import with_scaled_gradient
+from art_flat.errors import InputError
+from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.modes import modes_kept
+from art_flat.runtime.randomness import device_state, host_state, private_streams
+
+log = logging.getLogger("art_flat")
+
+Transform = Callable[[Tensor], Tensor]
+BatchTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def logits_of(outputs: Any, examples: int) -> Tensor:
+    """One row an example, from a tensor of any usual shape, an object with ``logits``, or the first of several."""
+    if not isinstance(outputs, Tensor):
+        if isinstance(outputs, Mapping):
+            outputs = outputs["logits"]
+        else:
+            outputs = outputs.logits if hasattr(outputs, "logits") else outputs[0]
+    return outputs.reshape(examples, -1)
+
+
+class Network:
+    """A model with its preprocessing and loss.
+
+    A plain call is a training pass. Inside ``attacking()`` or ``evaluating()`` a call changes nothing in the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Criterion,
+        device: torch.device,
+        *,
+        fit_steps: Sequence[Transform] = (),
+        predict_steps: Sequence[Transform] = (),
+    ) -> None:
+        self.model, self.loss, self.device, self.hardware = model, criterion, device, Hardware(device)
+        self.fit_steps, self.predict_steps = fit_steps, predict_steps
+        self._dtype, self._layout = torch.float32, torch.contiguous_format
+        self._compiled: Callable[[Tensor], Any] | None = None
+        self._batch_size = 1
+        self._frozen = self._evaluating = False
+        self._stochastic = True
+        self.rescan()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the layers compute in."""
+        return self._dtype
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiled is not None
+
+    def rescan(self) -> None:
+        """Note which parameters train and which layers keep running statistics. Call it when those have changed."""
+        self.modules = list(self.model.modules())
+        self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._scripted = [layer for layer in self.modules if isinstance(layer, torch.jit.ScriptModule)]
+        plain = [layer for layer in self.modules if not isinstance(layer, torch.jit.ScriptModule)]
+        self._norms = [layer for layer in plain if getattr(layer, "track_running_stats", False)]
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.model.parameters()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._frozen and self._dtype == torch.float16 and x.requires_grad and torch.is_grad_enabled():
+            return with_scaled_gradient(self._forward, x, by_example=self._evaluating)
+        return self._forward(x)
+
+    def joint(self, *points: Tensor) -> tuple[Tensor, ...]:
+        """Outputs for several versions of one batch, in one pass: one set of BatchNorm statistics and dropout masks.
+
+        A version may hold only the batch's first few examples.
+        """
+        sizes = [len(point) for point in points]
+        with SharedMasks(sizes) if self._stochastic else nullcontext():
+            return self(torch.cat(points)).split(sizes)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return self.loss.scores(outputs)
+
+    def correct(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Which examples are classified rightly. An output with a NaN never is."""
+        best, predicted = self.scores(outputs.detach()).max(1)
+        return (predicted == class_indices(y)) & ~best.isnan()
+
+    def trial(self, x: Tensor) -> Tensor:
+        """The model's outputs on a few inputs, checked for their form. Nothing in the model changes."""
+        try:
+            with self.evaluating(), torch.no_grad(), private_streams(0, self.device):
+                outputs = self(x)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:
+            raise InputError(
+                f"The model must turn float32 inputs of shape {tuple(x.shape)} into logits, but: {error}"
+            ) from error
+        classes = self.loss.classes
+        if outputs.shape[1] not in (classes, 1 if classes == 2 else classes):
+            raise InputError(
+                f"The model gives {outputs.shape[1]} outputs an example, but there are {classes} classes. "
+                "Correct nb_classes or the last layer."
+            )
+        return outputs
+
+    @contextmanager
+    def attacking(self) -> Iterator[None]:
+        """Layers stay in their modes, but no weight gets a gradient and no running statistic moves."""
+        if self._frozen:
+            yield
+            return
+        with ExitStack() as undo:
+
+            def change(owner: Any, name: str, value: Any) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            change(self, "_frozen", True)
+            for parameter in self.trainable:
+                change(parameter, "requires_grad", False)
+            for layer in self._norms:
+                if layer.training:
+                    change(layer, "track_running_stats", False)
+            # TorchScript has compiled that flag in, so its statistics go to copies that are thrown away.
+            for layer in self._scripted if self.model.training else ():
+                for name, buffer in list(layer.named_buffers(recurse=False)):
+                    change(layer, name, buffer.clone())
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """As ``attacking``, in eval mode."""
+        if self._evaluating:
+            yield
+            return
+        with modes_kept(self.model):
+            self.model.eval()
+            for layer in self.modules:
+                # cuDNN differentiates a recurrent layer only in train mode, which without dropout is the same.
+                if isinstance(layer, nn.RNNBase) and not layer.dropout:
+                    layer.train()
+            self._evaluating = True
+            try:
+                with self.attacking():
+                    yield
+            finally:
+                self._evaluating = False
+
+    @contextmanager
+    def accelerated(self, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
+        """For the block, run inputs like ``x`` in channels-last and ``dtype``; each only if the model bears it."""
+        with ExitStack() as undo:
+            undo.callback(self.uncompile)
+            convolves = x.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in self.modules)
+            if convolves and not self._adopt(undo, self._channels_last(), x):
+                log.info("The model does not take channels-last tensors (a .view, perhaps), so it runs without.")
+            if dtype != torch.float32 and not self._adopt(undo, self._half_precision(dtype), x):
+                log.warning("The model fails or overflows in %s, so it runs in float32.", dtype)
+            self.notice_randomness(x)
+            yield
+
+    def notice_randomness(self, x: Tensor) -> None:
+        """Find out whether a pass in the model's present mode moves a random stream, as dropout does."""
+        with self.attacking(), torch.no_grad(), private_streams(0, self.device):
+            before = host_state(), device_state(self.device)
+            self(x)
+            self._stochastic = before != (host_state(), device_state(self.device))
+
+    def compile(self, batch_size: int) -> None:
+        """Send passes over whole batches through ``torch.compile``."""
+        self._compiled, self._batch_size = torch.compile(self.model, dynamic=False), batch_size
+
+    def uncompile(self) -> None:
+        self._compiled = None
+
+    def _forward(self, x: Tensor) -> Tensor:
+        # A copy, because the first layer may work in place.
+        given = x.clone(memory_format=self._layout)
+        for step in self.predict_steps if self._frozen else self.fit_steps:
+            given = step(given)
+        given = given.contiguous(memory_format=self._layout if given.ndim == 4 else torch.contiguous_format)
+        # Compiling a shape costs tens of seconds, which probes and an epoch's ragged last batch would not repay.
+        whole = self._compiled is not None and not self._evaluating and len(x) % self._batch_size == 0
+        forward = self._compiled if whole and self._compiled is not None else self.model
+        # The cast cache would outlive a CUDA graph capture with stale weights.
+        half = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype, cache_enabled=False) if half else nullcontext():
+            return logits_of(forward(given), len(x)).float()
+
+    def _adopt(self, undo: ExitStack, change: Any, x: Tensor) -> bool:
+        """Enter a context, and keep it on ``undo`` if a pass forward and back still works."""
+        with ExitStack() as attempt:
+            attempt.enter_context(change)
+            try:
+                with self.attacking(), torch.enable_grad(), private_streams(0, self.device):
+                    outputs = self(leaf := x.clone().requires_grad_())
+                    if outputs.requires_grad:
+                        torch.autograd.grad(outputs.sum(), leaf, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError):
+                return False
+            if works := bool(outputs.isfinite().all()):
+                undo.enter_context(attempt.pop_all())
+            return works
+
+    @contextmanager
+    def _channels_last(self) -> Iterator[None]:
+        self._layout = torch.channels_last
+        try:
+            with fast_layers.channels_last(self.model):
+                yield
+        finally:
+            self._layout = torch.contiguous_format
+
+    @contextmanager
+    def _half_precision(self, dtype: torch.dtype) -> Iterator[None]:
+        self._dtype = dtype
+        try:
+            with fast_layers.exact_head(self.model, self.loss.classes):
+                yield
+        finally:
+            self._dtype = torch.float32

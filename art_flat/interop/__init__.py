@@ -1,0 +1,1 @@
+"""How ART's classifiers and other libraries' attacks are put together."""

@@ -1,0 +1,12 @@
+from .detector import Detector as Detector
+from .diagnosis import Diagnosis as Diagnosis
+from .diagnosis import Reading as Reading
+from .diagnosis import diagnose as diagnose
+from .signals import abnormal_share as abnormal_share
+from .signals import fgsm_pgd_gap as fgsm_pgd_gap
+from .signals import fosc as fosc
+from .signals import gradient_alignment as gradient_alignment
+from .signals import loss_curve as loss_curve
+from .signals import loss_surface as loss_surface
+from .signals import lpr as lpr
+from .signals import lpr_t as lpr_t

@@ -1,0 +1,34 @@
+"""Every use of torch's private names, so that a new release of torch has one file to break."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(values))
+
+
+def lerp_each(targets: Sequence[Tensor], values: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(targets), list(values), weight)
+
+
+def set_unscales_itself(optimizer: Optimizer, unscales: bool) -> None:
+    """``GradScaler`` then hands its scale and overflow flag to ``step``, and reads nothing back from the device."""
+    vars(optimizer)["_step_supports_amp_scaling"] = unscales
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+@cache
+def cpu_multiplies_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,1 @@
+"""Checks a training job, and puts the engine and the guard together."""
