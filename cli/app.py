@@ -1,6 +1,8 @@
 """The commands. Each parses, calls ``art_flat`` and prints; torch is imported only once one runs."""
 
 import gc
+import inspect
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +13,8 @@ from art_flat_cli.startup import importing
 
 from art_flat import __version__
 from art_flat.recipes import parse_value
+from art_flat.settings.declaration import declared
+from art_flat.settings.run import EvaluationKeywords, RecipeKeywords, SourceKeywords
 
 app = typer.Typer(
     help="Train robust PyTorch classifiers fast, guarded against catastrophic overfitting, and prove the result.",
@@ -35,31 +39,11 @@ def _root(
     pass
 
 
-@app.command()
+@app.command(cls=flags.Sectioned)
+@flags.with_settings(declared(RecipeKeywords))
 def fit(
-    data: flags.Data = None,
-    model: flags.Model = None,
-    method: Annotated[
-        str | None, option("NAME", "flat, flat-trades, hybrid, fgsm, pgd, ..., or file.py:Class.")
-    ] = None,
+    settings: dict[str, Any],
     recipe: flags.Recipe = None,
-    eps: flags.Eps = None,
-    norm: flags.Norm = None,
-    bounds: flags.Bounds = None,
-    epochs: flags.Epochs = None,
-    batch_size: flags.BatchSize = None,
-    accumulate: Annotated[int | None, option("N", "Pass each batch through in N parts, to save memory.")] = None,
-    lr: Annotated[float | None, option("RATE", "The peak learning rate.")] = None,
-    guard: Annotated[str | None, option("POLICY", "pgd (the default), flat, stop, switch, warn or none.")] = None,
-    weights: flags.Weights = None,
-    label: flags.Label = None,
-    drop: flags.Drop = None,
-    image_size: flags.ImageSize = None,
-    limit: flags.Limit = None,
-    data_dir: flags.DataDir = None,
-    device: flags.Device = None,
-    seed: flags.Seed = None,
-    set_: flags.Set = None,
     out: Annotated[Path | None, option("DIR", "The run folder; by default a new one under runs/.")] = None,
     resume: Annotated[bool, flags.switch("resume", "Continue the run in --out.")] = False,
     overwrite: Annotated[bool, flags.switch("overwrite", "Replace the run in --out.")] = False,
@@ -69,7 +53,6 @@ def fit(
     quiet: flags.Quiet = False,
 ) -> None:
     """Train a robust model. With no arguments: scikit-learn's digits, offline. Flags override the recipe."""
-    settings = flags.settings(locals())
     with printing.command(quiet, "Run the command again with --resume and the same --out to continue."):
         with importing():
             from art_flat.runs import Config, fit
@@ -79,35 +62,24 @@ def fit(
         printing.run(fit(recipe, out=out, resume=resume, overwrite=overwrite, **extras, **settings), json)
 
 
-@app.command()
+@app.command(cls=flags.Sectioned)
+@flags.with_settings(
+    [*declared(SourceKeywords), *declared(EvaluationKeywords), "norm", "batch_size", "precision", "seed"]
+)
 def evaluate(
+    settings: dict[str, Any],
     target: Annotated[
         str, typer.Argument(help="A run folder, file.py:factory with --weights, or a RobustBench model.")
     ],
     attacks: flags.Attacks = None,
     eps: Annotated[list[str] | None, option("EPS", "The radius; by default the run's. Several give a sweep.")] = None,
-    norm: flags.Norm = None,
-    bounds: flags.Bounds = None,
     examples: flags.Examples = None,
-    data: flags.Data = None,
-    label: flags.Label = None,
-    drop: flags.Drop = None,
-    image_size: flags.ImageSize = None,
-    weights: flags.Weights = None,
-    model: Annotated[str | None, option("FILE:FACTORY", "Where a run's own model code has moved to.")] = None,
-    batch_size: flags.BatchSize = None,
-    precision: Annotated[str, option("TYPE", "Of the attacks' passes: auto, float32 or float16.")] = "auto",
-    data_dir: flags.DataDir = None,
-    device: flags.Device = None,
-    seed: flags.Seed = None,
-    set_: flags.Set = None,
     plot: Annotated[Path | None, option("FILE", "Save the curve of a sweep as an image.")] = None,
     restart: Annotated[bool, flags.switch("restart", "Discard saved progress.")] = False,
     json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
     """Measure robust accuracy; by default with APGD-CE + APGD-T. Progress is saved, and picked up again."""
-    settings = flags.settings(locals(), but=["eps"])
     with printing.command(quiet, "Run the same command again to continue."):
         with importing():
             from art_flat.runs import Config, evaluate_target
@@ -115,7 +87,7 @@ def evaluate(
         Config(**settings)
         radii = [radius for given in eps or [] for radius in ([given] if "=" in given else flags.split([given]))]
         chosen = flags.split(attacks) or ["apgd"]
-        options = {"examples": examples, "restart": restart, "plot": plot, "precision": precision, "verbose": not quiet}
+        options = {"examples": examples, "restart": restart, "plot": plot, "verbose": not quiet}
         printing.reports(evaluate_target(target, eps=radii, attacks=chosen, **(options | settings)), json)
 
 
@@ -134,8 +106,10 @@ def report(
         print(write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html"))
 
 
-@app.command()
+@app.command(cls=flags.Sectioned)
+@flags.with_settings(declared(RecipeKeywords).keys() - {"seed"})
 def compare(
+    settings: dict[str, Any],
     grid: Annotated[str | None, typer.Argument(help="A TOML file, or a shipped grid such as flat-table1.")] = None,
     methods: Annotated[list[str] | None, option("A,B", "One row for each method.")] = None,
     vary: Annotated[
@@ -145,17 +119,6 @@ def compare(
     attacks: flags.Attacks = None,
     examples: flags.Examples = None,
     recipe: flags.Recipe = None,
-    data: flags.Data = None,
-    label: flags.Label = None,
-    model: flags.Model = None,
-    eps: flags.Eps = None,
-    epochs: flags.Epochs = None,
-    batch_size: flags.BatchSize = None,
-    guard: Annotated[str | None, option("POLICY", "The guard of every row; none turns it off.")] = None,
-    limit: flags.Limit = None,
-    data_dir: flags.DataDir = None,
-    device: flags.Device = None,
-    set_: flags.Set = None,
     only: Annotated[list[str] | None, option("ROW", "Run this row alone; may be repeated.")] = None,
     minutes: Annotated[float | None, option("N", "Stop training after about this long.")] = None,
     out: Annotated[Path | None, option("DIR", "By default comparisons/GRID.")] = None,
@@ -163,7 +126,7 @@ def compare(
     quiet: flags.Quiet = False,
 ) -> None:
     """Run a grid of methods, settings and seeds, and tabulate it. Finished cells are skipped."""
-    base = flags.settings(locals()) | ({"recipe": recipe} if recipe else {})
+    base = settings | ({"recipe": recipe} if recipe else {})
     with printing.command(quiet, "Run the same command again to continue."):
         with importing():
             from art_flat import compare as comparing
@@ -206,6 +169,14 @@ def submit(
         paper = {"title": title, "authors": authors, "link": link, "venue": venue}
         done = submit(run, out=out, name=name, draft=draft, extra_data=extra_data, records=records, data=data, **paper)
         printing.submission(done, json)
+
+
+@cache
+def keywords() -> set[str]:
+    """Every keyword that some command takes as a flag."""
+    return {
+        name for command in (fit, evaluate, report, compare, submit) for name in inspect.signature(command).parameters
+    }
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
+from art_flat_cli.flags import as_flags
 
 from art_flat.errors import InputError, RobustnessWarning, TrainingError
 
@@ -34,21 +35,35 @@ def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def _with_flags(message: object) -> str:
+    """The library names its settings by keyword; here they are flags."""
+    from art_flat_cli.app import keywords
+
+    return as_flags(str(message), keywords())
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " * (record.levelno == logging.WARNING) + _with_flags(record.getMessage())
+
+
 @contextmanager
 def command(quiet: bool = False, on_interrupt: str = "") -> Iterator[None]:
     """Exit with 2 on a user's mistake, 1 if the work failed, and 128 plus the signal if interrupted."""
     log, handler = logging.getLogger("art_flat"), logging.StreamHandler(sys.stderr)
     level, previous = log.level, signal.signal(signal.SIGTERM, _terminate)
+    handler.setFormatter(_Formatter())
     log.addHandler(handler)
     log.setLevel(logging.ERROR if not _leads() else logging.WARNING if quiet else logging.INFO)
     try:
         # The result repeats these, where they are read.
         with warnings.catch_warnings(action="ignore", category=RobustnessWarning):
             warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
             yield
     except (InputError, TrainingError, OSError) as error:
         if _leads():
-            print(f"Error: {error}", file=sys.stderr)
+            print(f"Error: {_with_flags(error)}", file=sys.stderr)
         mistake = isinstance(
             error, InputError | PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError
         )
@@ -66,7 +81,7 @@ def _emit(text: str, data: Any, as_json: bool) -> None:
     from art_flat.runs.folder import to_json
 
     if _leads():
-        print(to_json(data, indent=2) if as_json else text)
+        print(to_json(data, indent=2) if as_json else _with_flags(text))
 
 
 def run(done: "Run", as_json: bool) -> None:

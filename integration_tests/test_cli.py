@@ -16,7 +16,7 @@ from art_flat import load
 from art_flat.data import load_data
 from art_flat.recipes import shipped
 from art_flat.runs import Config, RunFolder
-from art_flat.runs.config import resolve, wishes
+from art_flat.runs.config import requested, resolve
 from art_flat.runs.optimizers import rate_curve
 
 
@@ -45,12 +45,12 @@ def test_a_runs_config_is_a_recipe_that_repeats_it(digits_run):
 
 
 def resolved(recipe=None, **flags):
-    return resolve(wishes(recipe, flags), (3, 32, 32), 50_000)
+    return resolve(requested(recipe, flags), (3, 32, 32), 50_000)
 
 
 def test_flags_override_the_recipe():
     paper = resolved("flat-paper")
-    assert (paper.method_settings["lam"], paper.eps_ramp_epochs, paper.ema, paper.model_settings) == (1.5, 0, 0, {})
+    assert (paper.method_settings["lam"], paper.eps_ramp_epochs, paper.ema, paper.model_settings) == (1.5, 0, None, {})
     changed = resolved("flat-paper", method="fgsm", eps="16/255", optimizer="adamw")
     assert (changed.method_settings, changed.eps, changed.lr, changed.epochs) == ({}, 16 / 255, 1e-3, 50)
     assert resolved(data="CIFAR-10") == resolved("cifar10")

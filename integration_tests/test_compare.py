@@ -12,7 +12,7 @@ from art_flat.compare.grid import FOLDER
 from art_flat.evaluation.suites import check_name
 from art_flat.recipes import shipped
 from art_flat.runs import RunFolder
-from art_flat.runs.config import resolve, wishes
+from art_flat.runs.config import requested, resolve
 
 GRID = """
 seeds = [0, 1]
@@ -99,7 +99,7 @@ def test_shipped_grids_resolve(name):
     grid = Grid.read(name)
     for row in grid.expanded():
         settings = dict(row.settings)
-        config = resolve(wishes(settings.pop("recipe", None), settings), (3, 32, 32), 50_000)
-        assert config.guard == "none" or not row.published
+        config = resolve(requested(settings.pop("recipe", None), settings), (3, 32, 32), 50_000)
+        assert config.guard is None or not row.published
         assert set(row.published) <= {"Clean", "Seconds", *map(str, grid.columns)}
     assert all(check_name(column.attack) for column in grid.columns.values())

@@ -21,7 +21,7 @@ from art_flat.evaluation.result import Report
 from art_flat.evaluation.suites import check_name
 from art_flat.overfitting import diagnose, fgsm_pgd_gap
 from art_flat.recipes import merged
-from art_flat.runs.config import Config, wishes
+from art_flat.runs.config import Config, requested
 from art_flat.runs.fitting import Run, fit
 from art_flat.runtime import processes
 from art_flat.runtime.files import sole_writer, write_text
@@ -73,7 +73,7 @@ class _Job:
     def of(cls, grid: Grid, row: Row, seed: int, root: Path, digest: Callable[[Path], str]) -> "_Job":
         """A cell's folder is named after its settings, so a changed cell is run afresh and an unchanged one never."""
         own = {**row.settings, "seed": seed}
-        settings = merged(*wishes(own.pop("recipe", None), own))
+        settings = merged(*requested(own.pop("recipe", None), own))
         Config(**settings).build_method()
         facts = {key: value for key, value in settings.items() if key not in ("data_dir", "seed")}
         files = [str(settings.get(key, "")) for key in ("data", "weights")]
@@ -111,11 +111,11 @@ class _Job:
             reports[eps] = evaluate(
                 run.classifier,
                 *test,
-                eps=run.facts.eps if eps is None else eps,
+                eps=run.metadata.eps if eps is None else eps,
                 norm=norm,
                 attacks=list(dict.fromkeys(c.attack for c in self.grid.columns.values() if c.eps == eps)),
                 checkpoint=self.folder / "evaluation-progress" / f"{_short_hash([eps, len(test.y)])}.npz",
-                class_names=run.facts.classes,
+                class_names=run.metadata.classes,
                 verbose=verbose,
             )
             run.folder.add_evaluation(reports[eps])
@@ -123,7 +123,7 @@ class _Job:
         for name, column in self.grid.columns.items():
             figures[name] = reports[column.eps].by_attack[column.attack.lower()]
             adapted += [name] if column.attack.lower() in reports[column.eps].changes else []
-        reading = fgsm_pgd_gap(run.classifier, *test.subset(slice(1000)), eps=run.facts.eps, norm=norm)
+        reading = fgsm_pgd_gap(run.classifier, *test.subset(slice(1000)), eps=run.metadata.eps, norm=norm)
         if None in reports:
             reading = replace(reading, pgd=min(reading.pgd, reports[None].robust))
         collapsed = bool(run.config.build_method().attacks()) and diagnose(reading).grave

@@ -94,6 +94,18 @@ def merged(*layers: dict[str, Any]) -> dict[str, Any]:
             if choice in layer and choice in result and str(layer[choice]).lower() != str(result[choice]).lower():
                 result = {key: value for key, value in result.items() if key not in own}
         for key, value in layer.items():
-            tables = key.endswith("_settings") and isinstance(value, dict) and isinstance(result.get(key), dict)
-            result[key] = {**result[key], **value} if tables else value
+            result[key] = _joined(key, result.get(key), value)
     return result
+
+
+def _joined(key: str, earlier: Any, later: Any) -> Any:
+    if key == "guard" and (isinstance(earlier, dict) or isinstance(later, dict)):
+        earlier, later = map(_guard_table, (earlier, later))
+    tables = key.endswith("_settings") or key == "guard"
+    return earlier | later if tables and isinstance(earlier, dict) and isinstance(later, dict) else later
+
+
+def _guard_table(guard: Any) -> Any:
+    """A policy's name is short for a table that holds only that."""
+    is_policy = isinstance(guard, str) and guard.lower() not in ("none", "off", "false", "on", "true")
+    return {"policy": guard.lower()} if is_policy else guard

@@ -1,9 +1,9 @@
 """A run's settings, and how recipes, flags and the kind of data combine into them."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
+from pydantic import field_validator
 
 from art_flat.data.loading import load_data, read_source
 from art_flat.data.named import known_name
@@ -15,81 +15,20 @@ from art_flat.models.building import canonical_name, library_of
 from art_flat.recipes import merged, read_recipe, read_toml, tidy_keys
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.plugins import anchored
-from art_flat.settings.options import (
-    Count,
-    NonNegative,
-    Norm,
-    Number,
-    Options,
-    Positive,
-    Precision,
-    Seed,
-    Share,
-    norm_name,
-    number,
-)
-
-FORMAT = 1
-"""The version of the run folder's layout."""
+from art_flat.settings.declaration import options_from
+from art_flat.settings.options import Count, Seed, norm_name
+from art_flat.settings.run import FORMAT, RecipeKeywords
 
 _OPTIMIZERS = {"sgd": (0.1, 0.9, 5e-4), "adam": (1e-3, 0.9, 0.0), "adamw": (1e-3, 0.9, 0.01), "muon": (0.07, 0.6, 5e-4)}
 """Each one's usual rate, momentum and weight decay."""
 _NEVER_FLIPPED = ("digits", "mnist", "svhn")
 
-_Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-_Listed = BeforeValidator(
-    lambda value: value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-)
 
+class Config(options_from(RecipeKeywords)):  # type: ignore[misc]
+    """A recipe's keys, checked, with defaults filled in. It is what ``config.toml`` holds."""
 
-class Config(Options):
-    """The keys of a recipe and of ``config.toml``. docs/recipes.md describes them."""
-
-    format: Annotated[int, Field(ge=1)] = FORMAT
-    data: str = "digits"
-    label: Annotated[str, BeforeValidator(str)] | None = None
-    drop: Annotated[list[str], _Listed] = []
-    image_size: Count | tuple[Count, Count] | None = None
-    limit: Count | None = None
-    validation: NonNegativeInt = 500
-    data_dir: str | None = None
-
-    model: str = "cnn"
-    weights: str | None = None
-    one_logit: bool = False
-    mean: Annotated[list[Number], _Listed] | None = None
-    std: Annotated[list[Positive], _Listed] | None = None
-
-    method: str = "flat"
-    eps: float | str | dict[str, float | str] | None = None
-    norm: Norm = "inf"
-    bounds: str | tuple[float, float] | dict[str, str | tuple[float, float]] | None = None
-    ratio: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    eps_ramp_epochs: NonNegative | None = None
-    guard: Annotated[Literal["pgd", "flat", "stop", "switch", "warn", "none"], _Lower] = "pgd"
-
-    epochs: Count = 20
-    batch_size: Count = 128
-    accumulate: Count = 1
-    optimizer: Annotated[Literal["sgd", "adam", "adamw", "muon"], _Lower] = "adamw"
-    lr: Positive | None = None
-    momentum: Annotated[Number, Field(ge=0, lt=1)] | None = None
-    weight_decay: NonNegative | None = None
-    clip_norm: Positive | None = None
-    schedule: Annotated[Literal["constant", "linear", "one-cycle", "step", "cosine"], _Lower] = "linear"
-    warmup: Annotated[Number, Field(ge=0, lt=1)] = 0.15
-    milestones: Annotated[list[Share], _Listed] = [0.8, 0.9]
-    cycle_epochs: Count | None = None
-    augment: Annotated[str, _Lower] = "none"
-    ema: Annotated[Number, Field(ge=0, lt=1)] = 0.0
-
-    precision: Annotated[Precision, _Lower] = "auto"
-    compile: bool | None = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], _Lower] = "auto"
+    format: Count = FORMAT
     seed: Seed = 0
-
-    method_settings: dict[str, Any] = {}
-    model_settings: dict[str, Any] = {}
 
     @field_validator("format")
     @classmethod
@@ -98,20 +37,19 @@ class Config(Options):
             raise ValueError(f"version {version} is from a newer art-flat. Upgrade to open it.")
         return version
 
-    @field_validator("guard", "augment", mode="before")
+    @field_validator("augment", mode="before")
     @classmethod
-    def _switch(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, list):
-            return "+".join(map(str, value)) or "none"
-        word = str(value).lower()
-        if word in ("false", "off", "none"):
-            return "none"
-        return {"guard": "pgd", "augment": "crop+flip"}[info.field_name] if word in ("true", "on") else value
+    def _one_spelling(cls, choice: Any) -> str | None:
+        words = " ".join(choice) if isinstance(choice, list) else str(choice)
+        names = words.lower().replace(",", " ").replace("+", " ").split()
+        if names in ([], ["none"], ["false"], ["off"]):
+            return None
+        return "crop+flip" if names in (["true"], ["on"]) else "+".join(names)
 
-    @field_validator("eps", mode="before")
-    @classmethod
-    def _fraction(cls, eps: Any) -> Any:
-        return number(eps) if isinstance(eps, str) and "=" not in eps and "std" not in eps.lower() else eps
+    def as_recipe(self) -> dict[str, Any]:
+        """The settings as plain values. TOML has no null, so a guard that is off is named."""
+        plain = self.model_dump(mode="json", exclude_none=True)
+        return {"format": self.format, **plain, "guard": plain.get("guard", "none")}
 
     def build_method(self) -> Method:
         return method_named(self.method, **tidy_keys(self.method_settings, "method_settings"))
@@ -156,11 +94,14 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def wishes(recipe: str | Path | None, flags: dict[str, Any]) -> list[dict[str, Any]]:
+def requested(recipe: str | Path | None, flags: dict[str, Any]) -> list[dict[str, Any]]:
     """What the user asked for, in rising priority. A mistake in it is reported now, before any data is read."""
     layers = [normalised(read_recipe(recipe)) if recipe else {}, normalised(flags)]
     weights = Config(**merged(*layers)).weights
     return [*_model_behind(Path(weights)), *layers] if weights and weights != "pretrained" else layers
+
+
+wishes = requested
 
 
 def _model_behind(weights: Path) -> list[dict[str, Any]]:
@@ -177,16 +118,14 @@ def resolve(layers: list[dict[str, Any]], shape: tuple[int, ...], examples: int)
     asked = merged(*layers)
     config = Config(**merged(*([] if "format" in asked else _defaults(asked, shape, examples)), *layers))
     if config.eps is None:
-        raise InputError("eps is required here, in the units of the inputs. Pass --eps.")
+        raise InputError("eps is required here, in the units of the inputs. Pass `eps`.")
     usual = dict(zip(("lr", "momentum", "weight_decay"), _OPTIMIZERS[config.optimizer], strict=True))
     # Ordinary pretrained weights are so sharp that, at the full radius, training learns only to give up.
     usual["eps_ramp_epochs"] = config.epochs / (2 if config.weights else 10)
     filled: dict[str, Any] = {name: value for name, value in usual.items() if getattr(config, name) is None}
     filled["method_settings"] = config.build_method().model_dump(mode="json", exclude_none=True)
     if config.data in _NEVER_FLIPPED:
-        filled["augment"] = (
-            "+".join(name for name in config.augment.replace(",", "+").split("+") if name != "flip") or "none"
-        )
+        filled["augment"] = "+".join(name for name in (config.augment or "").split("+") if name != "flip") or "none"
     return Config(**{**dict(config), **filled})
 
 
@@ -204,7 +143,7 @@ def _defaults(asked: dict[str, Any], shape: tuple[int, ...], examples: int) -> l
     model = asked.get("model", base["model"])
     if asked.get("weights"):
         if "model" not in asked:
-            raise InputError("Say which model the weights belong to, with --model.")
+            raise InputError("Say which model the weights belong to, with `model`.")
         layers = [{key: value for key, value in layer.items() if key != "model_settings"} for layer in layers]
         layers.append({"optimizer": "adamw", "lr": 5e-3})
     elif base["optimizer"] == "muon" and (model not in ARCHITECTURES or model == "mlp"):

@@ -23,7 +23,7 @@ from art_flat.evaluation.tracks import track_for
 from art_flat.evaluation.zoo import import_robustbench, zoo_advice
 from art_flat.report import plot_sweep
 from art_flat.runs.config import Config, normalised
-from art_flat.runs.folder import Facts, RunFolder, load
+from art_flat.runs.folder import Metadata, RunFolder, load
 from art_flat.runs.preparing import prepare
 from art_flat.runs.reporting import write_report
 from art_flat.runtime import processes
@@ -71,12 +71,12 @@ def evaluate_target(
     with ExitStack() as stack:
         if run is not None:
             processes.on_leader(lambda: stack.enter_context(sole_writer(run.path)))
-            config, facts, classifier, split = processes.leader_first(lambda: _from_run(run, settings, device))
+            config, metadata, classifier, split = processes.leader_first(lambda: _from_run(run, settings, device))
             saves = run.path / "evaluation-progress"
         else:
             open_it = _from_weights if ":" in str(target) or "weights" in settings else _from_zoo
             first = {"eps": eps[0]} if eps else {}
-            config, facts, classifier, split = processes.leader_first(
+            config, metadata, classifier, split = processes.leader_first(
                 lambda: open_it(str(target), settings | first, device)
             )
             saves = Path(config.data_dir or default_data_dir()) / "evaluation-progress"
@@ -84,9 +84,11 @@ def evaluate_target(
             raise InputError("The run was trained for another norm, so give --eps as well.")
         split = split.subset(slice(examples))
         reports = []
-        for radius in [read_eps(e, facts.columns, facts.spread, len(facts.shape)) for e in eps] or [facts.eps]:
+        for radius in [read_eps(e, metadata.columns, metadata.spread, len(metadata.shape)) for e in eps] or [
+            metadata.eps
+        ]:
             whose = None if run else (normalised({"data": target})["data"], config.weights)
-            question = (whose, config.data, len(split.y), config.norm, radius, facts.bounds, seed)
+            question = (whose, config.data, len(split.y), config.norm, radius, metadata.bounds, seed)
             checkpoint = saves / f"{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}.npz"
             if restart:
                 processes.on_leader(partial(checkpoint.unlink, missing_ok=True))
@@ -98,7 +100,7 @@ def evaluate_target(
                 norm=config.norm,
                 attacks=attacks,
                 checkpoint=checkpoint,
-                class_names=facts.classes,
+                class_names=metadata.classes,
                 **options,
             )
             reports.append(report)
@@ -111,34 +113,34 @@ def evaluate_target(
     return reports
 
 
-_Opened = tuple[Config, Facts, PyTorchClassifier, Split]
+_Opened = tuple[Config, Metadata, PyTorchClassifier, Split]
 
 
 def _from_run(run: RunFolder, settings: dict[str, Any], device: str) -> _Opened:
     refuse(f"A run folder has its own {name}." for name in ("weights", "mean", "std") if name in settings)
-    trained, facts = run.config(), run.facts()
+    trained, metadata = run.config(), run.metadata()
     config = trained.changed(**settings)
     if "bounds" in settings:
-        facts = facts.model_copy(update={"bounds": read_bounds(config.bounds, facts.columns)})
-    classifier = facts.classifier(load(run.path, device=device, model=settings.get("model")).model, device)
-    return config, facts, classifier, held_out(config, facts, same_source=config.data == trained.data)
+        metadata = metadata.model_copy(update={"bounds": read_bounds(config.bounds, metadata.columns)})
+    classifier = metadata.classifier(load(run.path, device=device, model=settings.get("model")).model, device)
+    return config, metadata, classifier, held_out(config, metadata, same_source=config.data == trained.data)
 
 
-def held_out(config: Config, facts: Facts, *, same_source: bool = True) -> Split:
+def held_out(config: Config, metadata: Metadata, *, same_source: bool = True) -> Split:
     """A run's own test split, recognised by content wherever the data now is; or all of some other data."""
-    if Path(config.data).is_dir() and len(facts.shape) == 3 and config.image_size is None:
-        config = config.changed(image_size=facts.shape[1:])
+    if Path(config.data).is_dir() and len(metadata.shape) == 3 and config.image_size is None:
+        config = config.changed(image_size=metadata.shape[1:])
     found = config.read_source()
     with suppress(InputError):  # Data too small to split is not the run's own.
         test = complete(found, validation=0, limit=None).test
-        if data_digest(test.x, torch.from_numpy(test.y)) == facts.test_sha256:
+        if data_digest(test.x, torch.from_numpy(test.y)) == metadata.test_sha256:
             return test
     if same_source:
         raise InputError(
             f"The data at {config.data} has changed since training, so its test split may hold training examples. "
             "Restore it, or pass a separate test set with --data."
         )
-    return _aligned(found, facts)
+    return _aligned(found, metadata)
 
 
 def _whole_or_test(found: Found) -> Split:
@@ -148,14 +150,14 @@ def _whole_or_test(found: Found) -> Split:
     return found.train.subset(stratified_order(found.train.y))
 
 
-def _aligned(found: Found, facts: Facts) -> Split:
+def _aligned(found: Found, metadata: Metadata) -> Split:
     """Other data in the run's own order of classes and columns."""
     x, y = _whole_or_test(found)
-    if facts.columns and found.columns:
+    if metadata.columns and found.columns:
         at = {name_key(name): index for index, name in enumerate(found.columns)}
-        refuse(f"The data has no column {name!r}." for name in facts.columns if name_key(name) not in at)
-        x = Examples.of(x[:][:, [at[name_key(name)] for name in facts.columns]])
-    return Split(x, np.array(_class_places(found.classes, facts.classes))[y])
+        refuse(f"The data has no column {name!r}." for name in metadata.columns if name_key(name) not in at)
+        x = Examples.of(x[:][:, [at[name_key(name)] for name in metadata.columns]])
+    return Split(x, np.array(_class_places(found.classes, metadata.classes))[y])
 
 
 def _class_places(names: list[str], known: list[str]) -> list[int]:
@@ -174,8 +176,8 @@ def _from_weights(target: str, settings: dict[str, Any], device: str) -> _Opened
     config = Config(**normalised({**settings, "model": target}))
     found = config.read_source()
     split = _whole_or_test(found)
-    model, facts = prepare(config, found.train.x, found.classes, found.bounds, found.columns, training=False)
-    return config, facts, facts.classifier(model.eval(), device), split
+    model, metadata = prepare(config, found.train.x, found.classes, found.bounds, found.columns, training=False)
+    return config, metadata, metadata.classifier(model.eval(), device), split
 
 
 def _from_zoo(name: str, settings: dict[str, Any], device: str) -> _Opened:
@@ -209,7 +211,7 @@ def _from_zoo(name: str, settings: dict[str, Any], device: str) -> _Opened:
         ) from error
     split = _whole_or_test(found)
     radius = read_eps(config.eps if config.eps is not None else track.eps, None, None, 3)
-    facts = Facts(
+    metadata = Metadata(
         shape=split.x.shape[1:],
         classes=found.classes,
         outputs=track.classes,
@@ -218,4 +220,4 @@ def _from_zoo(name: str, settings: dict[str, Any], device: str) -> _Opened:
         mean=[0],
         std=[1],
     )
-    return config, facts, facts.classifier(model, device), split
+    return config, metadata, metadata.classifier(model, device), split

@@ -23,8 +23,8 @@ from art_flat.overfitting.guard import GRAVE_EVENTS
 from art_flat.recipes import merged
 from art_flat.report.geometry import diagnostics
 from art_flat.runs.claiming import claimed, free_name
-from art_flat.runs.config import Config, resolve, wishes
-from art_flat.runs.folder import Facts, RunFolder
+from art_flat.runs.config import Config, requested, resolve
+from art_flat.runs.folder import Metadata, RunFolder
 from art_flat.runs.optimizers import optimizer_for, rate_curve
 from art_flat.runs.preparing import prepare
 from art_flat.runs.reporting import write_report
@@ -32,6 +32,8 @@ from art_flat.runtime import processes
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
 from art_flat.runtime.weights import is_small
+from art_flat.settings.declaration import declared
+from art_flat.settings.training import TrainerKeywords
 from art_flat.trainers import FastAdversarialTrainer
 
 log = logging.getLogger("art_flat")
@@ -44,7 +46,7 @@ _FREE_ON_RESUME = ("device", "data_dir", "compile", "data")
 class Run:
     folder: RunFolder
     config: Config
-    facts: Facts
+    metadata: Metadata
     data: Data
     classifier: PyTorchClassifier
     history: list[Record]
@@ -94,7 +96,7 @@ def fit(
         raise InputError("--resume needs the run's folder as --out, and cannot go with --overwrite.")
     if onnx:
         require_onnx()
-    layers = wishes(recipe, settings)
+    layers = requested(recipe, settings)
     asked = merged(*layers)
     processes.join(Hardware.named(Config(**asked).device).device)
     if resume and out is not None and not asked and not (Path(out) / "config.toml").exists():
@@ -104,27 +106,29 @@ def fit(
         processes.on_leader(lambda: stack.enter_context(claimed(folder.path, resume=resume, overwrite=overwrite)))
         layers = processes.on_leader(lambda: _begin(folder, layers))
         hooks = [*callbacks, *([TensorBoard(folder.path / "tensorboard")] if tensorboard else [])]
-        config, facts, data, trainer = _train(folder, layers, hooks, verbose)
+        config, metadata, data, trainer = _train(folder, layers, hooks, verbose)
         classifier, history, report = trainer.get_classifier(), trainer.history, None
         finished = len(history) == config.epochs or trainer.stopped
         processes.on_leader(lambda: folder.write_history(history))
         if finished:
             processes.on_leader(lambda: folder.write_weights(classifier.model))
         if finished and extras:
-            report = _conclude(folder, config, facts, data, classifier, onnx=onnx, verbose=verbose)
-    return Run(folder, config, facts, data, classifier, history, finished, report, time.perf_counter() - started)
+            report = _conclude(folder, config, metadata, data, classifier, onnx=onnx, verbose=verbose)
+    return Run(folder, config, metadata, data, classifier, history, finished, report, time.perf_counter() - started)
 
 
 def _begin(folder: RunFolder, layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Record the wishes at once, so that a run killed while reading its data can resume; or check them on resuming."""
+    """Record the request now, so that a run killed while reading its data can resume; or check them on resuming."""
     if not (folder.path / "config.toml").exists():
         folder.write_config(merged(*layers))
         return layers
     saved = folder.saved()
     earlier = {key: value for key, value in saved.items() if key != "found"}
     if "found" in saved:
-        facts = folder.facts()
-        was, now = (dict(resolve(both, facts.shape, facts.train_examples)) for both in ([earlier], [earlier, *layers]))
+        metadata = folder.metadata()
+        was, now = (
+            dict(resolve(both, metadata.shape, metadata.train_examples)) for both in ([earlier], [earlier, *layers])
+        )
         refuse(
             f"Cannot resume {folder.path}: {name} was {brief(was[name])}, and is now {brief(now[name])}. "
             "Leave it as it was, or train into a new folder."
@@ -136,15 +140,15 @@ def _begin(folder: RunFolder, layers: list[dict[str, Any]]) -> list[dict[str, An
 
 def _train(
     folder: RunFolder, layers: list[dict[str, Any]], hooks: list[Any], verbose: bool
-) -> tuple[Config, Facts, Data, FastAdversarialTrainer]:
+) -> tuple[Config, Metadata, Data, FastAdversarialTrainer]:
     asked = merged(*layers)
     data = processes.leader_first(Config(**asked).load_data)
     config = resolve(layers, data.shape, len(data.train.y))
     if len(data.shape) == 3 and data.bounds != (0.0, 1.0) and "eps" not in asked:
         raise InputError("These images are not in 0..1, so there is no usual eps. Pass --eps in their own units.")
-    model, facts = prepare(config, data.train.x, data.classes, data.bounds, data.columns)
+    model, metadata = prepare(config, data.train.x, data.classes, data.bounds, data.columns)
     test = data_digest(data.test.x, torch.from_numpy(data.test.y))
-    facts = facts.model_copy(update={"train_examples": len(data.train.y), "test_sha256": test})
+    metadata = metadata.model_copy(update={"train_examples": len(data.train.y), "test_sha256": test})
     earlier = processes.on_leader(lambda: folder.saved().get("found"))
     if earlier is not None and earlier["test_sha256"] != test:
         raise InputError(f"Cannot resume {folder.path}: the data has changed. Restore it, or train into a new folder.")
@@ -152,16 +156,15 @@ def _train(
     optimizer = optimizer_for(config, model.to(device))
     layout = Layout(torch.device(device), world=processes.world(), parts=config.accumulate)
     steps = len(batch_spans(len(data.train.y), config.batch_size, layout))
-    shared = ("norm", "ratio", "eps_ramp_epochs", "guard", "augment", "ema", "precision", "accumulate", "clip_norm")
     trainer = FastAdversarialTrainer(
-        facts.classifier(model, device, optimizer),
+        metadata.classifier(model, device, optimizer),
         config.build_method(),
-        eps=facts.eps,
+        eps=metadata.eps,
         verbose=verbose,
-        **{name: getattr(config, name) for name in (*shared, "compile", "seed")},
+        **{name: getattr(config, name) for name in declared(TrainerKeywords)},
     )
     if earlier is None:
-        processes.on_leader(lambda: folder.write_config(config.model_dump(), facts))
+        processes.on_leader(lambda: folder.write_config(config.as_recipe(), metadata))
     if processes.rank() == 0:
         _introduce(folder, config, data, device)
     trainer.fit(
@@ -175,8 +178,8 @@ def _train(
         checkpoint_dir=folder.path,
     )
     if earlier is not None:
-        processes.on_leader(lambda: folder.write_config(config.model_dump(), facts))
-    return config, facts, data, trainer
+        processes.on_leader(lambda: folder.write_config(config.as_recipe(), metadata))
+    return config, metadata, data, trainer
 
 
 def _introduce(folder: RunFolder, config: Config, data: Data, device: str) -> None:
@@ -192,23 +195,25 @@ def _introduce(folder: RunFolder, config: Config, data: Data, device: str) -> No
 def _conclude(
     folder: RunFolder,
     config: Config,
-    facts: Facts,
+    metadata: Metadata,
     data: Data,
     classifier: PyTorchClassifier,
     *,
     onnx: bool,
     verbose: bool,
 ) -> Report:
-    threat: dict[str, Any] = {"eps": facts.eps, "norm": config.norm}
+    threat: dict[str, Any] = {"eps": metadata.eps, "norm": config.norm}
     report = evaluate(
         classifier, *data.test, attacks=["fgsm", "pgd"], class_names=data.classes, verbose=verbose, **threat
     )
 
     def write() -> None:
         folder.add_evaluation(report)
-        export(classifier.model, facts.shape, folder.path / "model.pt2", folder.path / "model.onnx" if onnx else None)
+        export(
+            classifier.model, metadata.shape, folder.path / "model.pt2", folder.path / "model.onnx" if onnx else None
+        )
         # At full detail each example costs over 100 passes, which a short run would notice.
-        most = max(config.epochs * facts.train_examples // 400, 2 if is_small(classifier.model) else 0)
+        most = max(config.epochs * metadata.train_examples // 400, 2 if is_small(classifier.model) else 0)
         x, y = data.validation or data.test
         folder.write_diagnostics(diagnostics(classifier, x, y, most=most or 1, points=11 if most else 5, **threat))
         write_report([folder.path], folder.path / "report.html")

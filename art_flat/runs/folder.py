@@ -19,11 +19,12 @@ from art_flat.interop.classifier import classifier_for
 from art_flat.models.building import Blueprint, canonical_name
 from art_flat.models.weights import load_into, read_weights
 from art_flat.recipes import read_toml
-from art_flat.runs.config import FORMAT, Config
+from art_flat.runs.config import Config
 from art_flat.runtime.files import replacing, write_text
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
 from art_flat.settings.options import Options
+from art_flat.settings.run import FORMAT
 
 HEADER = "# The settings of an art-flat run. Pass this file as --recipe to repeat it.\n"
 RESULTS = (
@@ -41,7 +42,7 @@ RESULTS = (
 )
 
 
-class Facts(Options):
+class Metadata(Options):
     """What a run found out from its data and model: the ``[found]`` table, which is ignored in a recipe."""
 
     shape: tuple[int, ...]
@@ -61,6 +62,9 @@ class Facts(Options):
         return classifier_for(model, self.shape, self.outputs, bounds=bounds, device=device, optimizer=optimizer)
 
 
+Facts = Metadata
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -77,14 +81,16 @@ class RunFolder:
     def saved(self) -> dict[str, Any]:
         return read_toml(self.path / "config.toml")
 
-    def facts(self) -> Facts:
+    def metadata(self) -> Metadata:
         self.config()  # It refuses a newer format by name.
         if "found" not in (saved := self.saved()):
             raise self._unfinished()
-        return Facts(**saved["found"])
+        return Metadata(**saved["found"])
 
-    def write_config(self, settings: dict[str, Any], facts: Facts | None = None) -> None:
-        found = {} if facts is None else {"found": facts.model_dump(exclude_none=True)}
+    facts = metadata
+
+    def write_config(self, settings: dict[str, Any], metadata: Metadata | None = None) -> None:
+        found = {} if metadata is None else {"found": metadata.model_dump(exclude_none=True)}
         present = {key: value for key, value in settings.items() if value is not None}
         write_text(self.path / "config.toml", HEADER + tomli_w.dumps(present | found))
 
@@ -142,14 +148,14 @@ def load(run_dir: str | Path, *, device: str = "auto", model: str | None = None)
     A run of the user's own model imports the code that ``config.toml`` names; ``model`` says where it has moved to.
     """
     run = RunFolder.open(run_dir)
-    config, facts, state = run.config(), run.facts(), run.weights()
+    config, metadata, state = run.config(), run.metadata(), run.weights()
     blueprint = Blueprint(
-        canonical_name(model) if model else config.model, facts.shape, facts.outputs, config.model_settings
+        canonical_name(model) if model else config.model, metadata.shape, metadata.outputs, config.model_settings
     )
     with torch.random.fork_rng([]):
-        built = blueprint.finish(blueprint.network(), facts.mean, facts.std)
+        built = blueprint.finish(blueprint.network(), metadata.mean, metadata.std)
     load_into(built, state, None, run.path / "model.pt")
-    return facts.classifier(built.eval(), Hardware.named(device).device.type)
+    return metadata.classifier(built.eval(), Hardware.named(device).device.type)
 
 
 def to_json(value: Any, **layout: Any) -> str:

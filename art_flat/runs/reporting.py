@@ -32,7 +32,7 @@ class _Run:
     @classmethod
     def read(cls, path: str | Path) -> "_Run":
         folder = RunFolder.open(path)
-        settings, saved = folder.config().model_dump(exclude_none=True), folder.evaluations()
+        settings, saved = folder.config().as_recipe(), folder.evaluations()
         digest = state_digest(folder.weights()) if (folder.path / "model.pt").exists() else None
         current = [report for report in saved if report.weights_sha256 == digest]
         classes = folder.saved().get("found", {}).get("classes", [])

@@ -1,0 +1,197 @@
+"""The settings of a whole run. Each line is a keyword of ``runs.fit``, a recipe key and a flag."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import BeforeValidator, Field, NonNegativeInt
+
+from art_flat.settings.declaration import Setting, declared
+from art_flat.settings.options import Count, NonNegative, Number, Positive, Share, number
+from art_flat.settings.training import TrainerKeywords
+
+FORMAT = 2
+"""The version of the run folder's layout."""
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _plain_number(radius: Any) -> Any:
+    """``8/255`` becomes a number. A radius that needs the data to be understood stays text."""
+    needs_data = isinstance(radius, str) and any(mark in radius.lower() for mark in ("=", ":", "%", "std"))
+    return radius if needs_data else number(radius)
+
+
+_Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_Listed = BeforeValidator(_as_list)
+_Name = Annotated[str, BeforeValidator(str)]
+_Names = Annotated[list[_Name], _Listed]
+_Path = Annotated[str | Path, BeforeValidator(str)]
+_Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Radius = Annotated[float | str | dict[str, float | str], BeforeValidator(_plain_number)]
+
+
+class SourceKeywords(TypedDict, total=False):
+    """In Python these two may also be the objects themselves."""
+
+    data: Annotated[
+        str,
+        Setting(
+            "digits",
+            "digits, mnist, fashion-mnist, cifar10, cifar100 or svhn; a folder of images; or a file of arrays or a "
+            "table.",
+            "NAME|PATH",
+        ),
+    ]
+    model: Annotated[
+        str,
+        Setting(
+            "cnn",
+            "A built-in network such as cnn, mlp or resnet18; timm:NAME, torchvision:NAME or hf:NAME; or "
+            "file.py:factory.",
+            "NAME",
+        ),
+    ]
+
+
+class DataKeywords(TypedDict, total=False):
+    """How the data is read. ``load_data`` takes each under the same name."""
+
+    label: Annotated[_Name | None, Setting(None, "A table's label column, or the .npy file of labels.", "COLUMN")]
+    drop: Annotated[_Names, Setting([], "Table columns to leave out.", "A,B")]
+    keep: Annotated[_Names, Setting([], "Table columns to keep although they look like identifiers.", "A,B")]
+    categories: Annotated[_Names, Setting([], "Table columns whose numbers stand for categories.", "A,B")]
+    image_size: Annotated[
+        Count | tuple[Count, Count] | None, Setting(None, "The side that image files are brought to.", "N")
+    ]
+    data_dir: Annotated[
+        _Path | None, Setting(None, "Where downloads go; by default $ART_FLAT_DATA or ~/.cache/art-flat.", "DIR")
+    ]
+
+
+class ModelKeywords(TypedDict, total=False):
+    weights: Annotated[
+        _Path | None,
+        Setting(None, "A state dict, a safetensors file or a run folder; or pretrained for a library's own.", "FILE"),
+    ]
+    mean: Annotated[
+        Annotated[list[Number], _Listed] | None, Setting(None, "What is subtracted from each channel or column.", "A,B")
+    ]
+    std: Annotated[
+        Annotated[list[Positive], _Listed] | None,
+        Setting(None, "What each is then divided by.", "A,B"),
+    ]
+    classes: Annotated[_Names | None, Setting(None, "The class names, in the order of the weights' outputs.", "A,B")]
+    input_size: Annotated[
+        Annotated[Count, Field(le=8192)] | None,
+        Setting(None, "The side that the model scales images to before its network sees them.", "N"),
+    ]
+    one_logit: Annotated[bool, Setting(False, "Whether the model has one output for two classes.")]
+    model_settings: Annotated[dict[str, Any], Setting({}, "The model's own settings, as in --set model.width=32.")]
+    device: Annotated[
+        Annotated[Literal["auto", "cpu", "cuda"], _Lower],
+        Setting("auto", "By default a GPU if there is one.", "auto|cpu|cuda"),
+    ]
+
+
+class ThreatKeywords(TypedDict, total=False):
+    bounds: Annotated[
+        str | tuple[float, float] | dict[str, str | tuple[float, float]] | None,
+        Setting(None, "The valid inputs. For tables also 'age=0:120,income=0:'.", "LOW:HIGH"),
+    ]
+
+
+class TrainingKeywords(TypedDict, total=False):
+    method: Annotated[str, Setting("flat", "flat, flat-trades, hybrid, fgsm, pgd, ..., or file.py:Class.", "NAME")]
+    method_settings: Annotated[dict[str, Any], Setting({}, "The method's own settings, as in --set method.steps=5.")]
+    eps: Annotated[
+        Radius | None,
+        Setting(
+            None,
+            "How far an attacker may change an input, such as 8/255. For tables also 0.1std, or 'age=2,*=0'.",
+            "RADIUS",
+        ),
+    ]
+    epochs: Annotated[Annotated[Count, Field(le=100_000)], Setting(20, "Passes over the training data.", "N")]
+    batch_size: Annotated[Annotated[Count, Field(le=2**24)], Setting(128, "Examples in a batch.", "N")]
+    extra_data: Annotated[_Path | None, Setting(None, "Further examples, mixed into each batch.", "PATH")]
+    extra_share: Annotated[
+        Annotated[Number, Field(gt=0, lt=1)], Setting(0.5, "The share of each batch that is extra data.", "SHARE")
+    ]
+    limit: Annotated[Count | None, Setting(None, "Train on at most this many examples.", "N")]
+    validation: Annotated[
+        NonNegativeInt,
+        Setting(500, "Hold out this many training examples for validation, and never over a tenth.", "N"),
+    ]
+
+
+class OptimizerKeywords(TypedDict, total=False):
+    optimizer: Annotated[
+        Annotated[Literal["sgd", "adam", "adamw", "muon"], _Lower],
+        Setting("adamw", "sgd, adam, adamw or muon. Naming another resets its rate, momentum and decay.", "NAME"),
+    ]
+    lr: Annotated[Positive | None, Setting(None, "The peak learning rate.", "RATE")]
+    momentum: Annotated[_Fraction | None, Setting(None, "The optimizer's momentum.", "X")]
+    weight_decay: Annotated[NonNegative | None, Setting(None, "The optimizer's weight decay.", "X")]
+    schedule: Annotated[
+        Annotated[Literal["constant", "linear", "one-cycle", "step", "cosine"], _Lower],
+        Setting("linear", "How the rate changes: linear, one-cycle, step, cosine or constant.", "NAME"),
+    ]
+    warmup: Annotated[_Fraction, Setting(0.15, "The share of the run for which the linear schedule rises.", "SHARE")]
+    milestones: Annotated[
+        Annotated[list[Share], _Listed],
+        Setting([0.8, 0.9], "The shares of the run at which the step schedule divides the rate by 10.", "A,B"),
+    ]
+    cycle_epochs: Annotated[
+        Count | None, Setting(None, "The length of the cosine schedule; by default the run's.", "N")
+    ]
+
+
+class EvaluationKeywords(DataKeywords, ModelKeywords, ThreatKeywords, total=False):
+    """The settings that ``evaluate_target`` shares with ``fit``."""
+
+
+class RunKeywords(EvaluationKeywords, TrainingKeywords, OptimizerKeywords, TrainerKeywords, total=False):
+    """The settings of ``fit``."""
+
+
+class RecipeKeywords(SourceKeywords, RunKeywords, total=False):
+    """Every key of a recipe."""
+
+
+GROUPS: dict[str, tuple[type, ...]] = {
+    "Data and model": (SourceKeywords, DataKeywords, ModelKeywords),
+    "Training": (TrainingKeywords, ThreatKeywords, TrainerKeywords),
+    "Optimizer": (OptimizerKeywords,),
+}
+"""The headings of the command's help and of the reference."""
+
+
+def grouped() -> dict[str, dict[str, tuple[Any, Setting]]]:
+    return {
+        heading: {name: found for keywords in members for name, found in declared(keywords).items()}
+        for heading, members in GROUPS.items()
+    }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_table(name: str) -> bool:
+    """Tables of further settings have no flag of their own; ``--set`` reaches into them."""
+    return name.endswith("_settings")
+
+
+def reference() -> str:
+    """Every setting as a Markdown table."""
+    lines = ["| Key | Flag | Meaning |", "|---|---|---|"]
+    for heading, settings in grouped().items():
+        lines.append(f"| **{heading}** | | |")
+        for name, (_, setting) in settings.items():
+            meaning = setting.help.replace("|", r"\|").replace("*", r"\*")
+            lines.append(f"| `{name}` | `{'--set' if is_table(name) else flag(name)}` | {meaning} |")
+    return "\n".join(lines)
