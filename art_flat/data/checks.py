@@ -1,6 +1,6 @@
 """Checks on data against the classifier that it is meant for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from art_flat.core.scale import outside_bounds
 from art_flat.core.threat import Threat
 from art_flat.data.examples import Examples
 from art_flat.data.labels import as_array, read_labels
+from art_flat.data.spellings import part_named
 from art_flat.errors import InputError, refuse
 
 
@@ -54,13 +55,44 @@ class Expected:
         return replace(self.threat, low=low, high=high)
 
 
+def batch_pair(batch: Any) -> tuple[Any, Any]:
+    """Inputs and labels from a batch: its first two items, or the entries of a dict that go by a usual name."""
+    if isinstance(batch, Mapping):
+        if "pixel_values" in batch:  # Hugging Face's transforms leave the raw image beside it.
+            batch = {key: value for key, value in batch.items() if key == "pixel_values" or part_named(key) != "x"}
+        inputs, labels = ([key for key in batch if part_named(str(key)) == part] for part in "xy")
+        if len(inputs) != 1 or len(labels) != 1:
+            raise InputError(
+                "A batch that is a dict needs one key for inputs, such as pixel_values, image or x, and one for "
+                f"labels, such as label or y. This one has: {', '.join(map(str, batch))}."
+            )
+        return batch[inputs[0]], batch[labels[0]]
+    if not isinstance(batch, list | tuple) or len(batch) < 2:
+        raise InputError(f"Each batch must be a pair (inputs, labels) or a dict of both, not {type(batch).__name__}.")
+    return batch[0], batch[1]
+
+
+def is_dataset(data: Any) -> bool:
+    """Whether indexing gives one example with its label. Hugging Face's data sets do so without being torch's."""
+    return isinstance(data, Dataset) or hasattr(data, "with_format")
+
+
+def array_batches(data: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """One pass over a ``Dataset`` or ``DataLoader``."""
+    try:
+        for batch in data if isinstance(data, DataLoader) else DataLoader(data, batch_size=256):
+            x, y = batch_pair(batch)
+            yield as_array(x), as_array(y)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"The data must give tensors of one shape, each with its label, but: {error}") from error
+
+
 def as_pair(data: Any) -> tuple[Any, Any]:
-    """Inputs and labels from a pair; or from a ``Dataset`` or ``DataLoader``, which is read into memory."""
-    if isinstance(data, Dataset | DataLoader):
-        batches = list(data if isinstance(data, DataLoader) else DataLoader(data, batch_size=256))
-        if batches and all(isinstance(batch, list | tuple) and len(batch) >= 2 for batch in batches):
-            x, y = (np.concatenate([as_array(batch[part]) for batch in batches]) for part in range(2))
+    """Inputs and labels from a pair or a dict; or from a ``Dataset`` or ``DataLoader``, which is read into memory."""
+    if is_dataset(data) or isinstance(data, DataLoader):
+        if batches := list(array_batches(data)):
+            x, y = map(np.concatenate, zip(*batches, strict=True))
             return x, y
-    elif isinstance(data, list | tuple) and len(data) == 2:
-        return data[0], data[1]
+    elif isinstance(data, Mapping) or (isinstance(data, list | tuple) and len(data) == 2):
+        return batch_pair(data)
     raise InputError("Expected a pair (x, y), or a Dataset or DataLoader that gives such pairs.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,12 +24,14 @@ class Examples:
     :param store: Anything with ``shape`` and ``dtype`` that an array of row numbers indexes.
     :param divisor: Stored values are divided by it, on the device, so 8-bit images stay 8-bit until then.
     :param channels_last: Whether stored images are height × width × channel.
+    :param official: Whether this is a benchmark's test set, whose examples and their order are fixed.
     """
 
     store: Any
     rows: np.ndarray
     divisor: float = 1.0
     channels_last: bool = False
+    official: bool = False
 
     @classmethod
     def of(cls, x: Any, *, divisor: float = 1.0, channels_last: bool = False) -> "Examples":
@@ -66,7 +68,10 @@ class Examples:
         return isinstance(self.store, np.ndarray) and _mapping_of(self.store) is None
 
     def subset(self, index: Any) -> "Examples":
-        return replace(self, rows=self.rows[index])
+        chosen = replace(self, rows=self.rows[index])
+        if "fingerprints" in vars(self):
+            vars(chosen)["fingerprints"] = self.fingerprints[index]
+        return chosen
 
     def stored(self, index: Any) -> Tensor:
         """A fresh copy of some rows, as uint8 or float32, not yet divided."""
@@ -96,6 +101,27 @@ class Examples:
         for chunk in self.chunks():
             content.update(self.decode(chunk).contiguous().numpy().data)
         return content.hexdigest()
+
+    @cached_property
+    def fingerprints(self) -> np.ndarray:
+        """A 64-bit hash of each example's values, whatever their storage. Identical inputs have equal ones."""
+        hashes = bytearray()
+        for chunk in self.chunks():
+            for row in self._canonical(chunk):
+                hashes += hashlib.sha256(row.data).digest()[:8]
+        return np.frombuffer(hashes, dtype="<u8")
+
+    def _canonical(self, stored: Tensor) -> Iterable[np.ndarray]:
+        """Images of 8-bit levels are hashed as those, so that the way they were divided by 255 does not matter."""
+        if stored.ndim > 2 and stored.dtype == torch.uint8 and self.divisor == 255:
+            return np.ascontiguousarray(stored.numpy())
+        values = np.ascontiguousarray(self.decode(stored).flatten(1).numpy()) + np.float32(0)  # -0.0 becomes 0.0.
+        if stored.ndim == 2:
+            return values
+        with np.errstate(invalid="ignore", over="ignore"):
+            levels = np.rint(values * 255).astype(np.uint8)
+            whole = np.abs(values * 255 - levels).max(1) < 1e-3
+        return (levels[row] if whole[row] else values[row] for row in range(len(values)))
 
     def _read(self, rows: np.ndarray) -> Tensor:
         mapping = _mapping_of(self.store)

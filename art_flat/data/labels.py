@@ -23,7 +23,7 @@ def as_array(values: Any) -> np.ndarray:
 def read_labels(labels: Any, classes: int) -> Tensor:
     """Indices as (N,) int64 if the labels are hard, else probabilities as (N, classes) float32."""
     if labels is None:
-        raise InputError("Labels are required: pass y.")
+        raise InputError("Labels are required: pass `y`.")
     y = as_array(labels)
     if y.dtype.kind not in "biuf":
         raise InputError(f"Labels must be class numbers from 0 to {classes - 1}, or one-hot rows; these are {y.dtype}.")

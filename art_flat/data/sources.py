@@ -3,22 +3,24 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from art.data_generators import DataGenerator, NumpyDataGenerator, PyTorchDataGenerator
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from art_flat.core.criterion import class_indices, probabilities
-from art_flat.data.checks import Expected
+from art_flat.data.checks import Expected, batch_pair, is_dataset
 from art_flat.data.examples import Examples, data_digest
 from art_flat.errors import InputError
 from art_flat.runtime.hardware import Hardware
+
+T = TypeVar("T")
 
 _SAMPLE = 512
 
@@ -55,7 +57,7 @@ class Layout(NamedTuple):
 
 def batch_spans(examples: int, batch_size: int, layout: Layout) -> list[slice]:
     if examples < layout.world * layout.parts:
-        raise InputError("The examples do not fill one batch. Use a smaller batch size, or accumulate less.")
+        raise InputError("The examples do not fill one batch. Lower `batch_size` or `accumulate`.")
     starts = list(range(0, examples, batch_size))
     if len(starts) > 1 and examples - starts[-1] < min(layout.smallest, batch_size):
         starts.pop()
@@ -113,7 +115,7 @@ class ArraySource(Source):
             return Batch(hardware.pinned(x), hardware.pinned(y), weight)
 
         at_hand = self.x.in_memory and not hardware.is_gpu
-        for x, y, weight in map(read, self.spans) if at_hand else _prefetched(read, self.spans):
+        for x, y, weight in map(read, self.spans) if at_hand else prefetched(read, self.spans):
             yield Batch(self.x.decode(x.to(device, non_blocking=True)), y.to(device, non_blocking=True), weight)
 
     def _upload(self) -> tuple[Tensor, Tensor]:
@@ -168,9 +170,7 @@ class StreamSource(Source):
             yield self._deal(held)
 
     def _read(self, batch: Any) -> Batch:
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise InputError(f"Each batch must be a pair (inputs, labels), not {type(batch).__name__}.")
-        x, y = self.expected.read(*batch[:2])
+        x, y = self.expected.read(*batch_pair(batch))
         return Batch(x.stored(slice(None)).float(), y)
 
     def _joined(self, batches: list[Batch]) -> Batch:
@@ -188,10 +188,10 @@ class StreamSource(Source):
 
 def source_for(x: Any, y: Any, batch_size: int, expected: Expected, layout: Layout, *, shuffle: bool = True) -> Source:
     """The source for anything that ``fit`` or ``fit_generator`` may be given."""
-    if not issubclass(type(x), Dataset | DataLoader | DataGenerator):
+    if not is_dataset(x) and not isinstance(x, DataLoader | DataGenerator):
         return ArraySource(*expected.read(x, y), batch_size, layout, shuffle=shuffle)
     if y is not None:
-        raise InputError(f"A {type(x).__name__} brings its own labels. Leave y out.")
+        raise InputError(f"A {type(x).__name__} brings its own labels. Leave `y` out.")
     if type(x) is TensorDataset and len(x.tensors) == 2:
         return ArraySource(*expected.read(*x.tensors), batch_size, layout, shuffle=shuffle)
     if type(x) is NumpyDataGenerator:
@@ -201,8 +201,9 @@ def source_for(x: Any, y: Any, batch_size: int, expected: Expected, layout: Layo
         return _loader_source(x.iterator, expected, layout)
     if isinstance(x, DataGenerator):
         return _generator_source(x, expected, layout)
-    if isinstance(x, Dataset):
+    if is_dataset(x):
         workers = 0 if isinstance(x, IterableDataset) else layout.hardware.loader_workers(layout.world)
+        workers = workers if workers and _on_host(x[0]) else 0
         x = DataLoader(x, batch_size, shuffle=shuffle and not isinstance(x, IterableDataset), num_workers=workers)
     return _loader_source(x, expected, layout)
 
@@ -239,10 +240,19 @@ def _generator_source(generator: DataGenerator, expected: Expected, layout: Layo
     return StreamSource(epoch_of, list(drawn), steps, expected, layout)
 
 
-def _prefetched(read: Callable[[slice], Batch], spans: list[slice], depth: int = 3) -> Iterator[Batch]:
+def _on_host(item: Any) -> bool:
+    """A forked worker cannot use a GPU, so a Dataset that keeps its tensors there is read in this process."""
+    if isinstance(item, Tensor):
+        return item.is_cpu
+    parts = item.values() if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else ()
+    return all(map(_on_host, parts))
+
+
+def prefetched(read: Callable[[Any], T], requests: Iterable[Any], depth: int = 3) -> Generator[T, None, None]:
+    """The result of each request, read a few ahead on another thread."""
     with ThreadPoolExecutor(1) as reader:
-        jobs = (reader.submit(read, span) for span in spans)
-        waiting: deque[Future[Batch]] = deque(islice(jobs, depth))
+        jobs = (reader.submit(read, request) for request in requests)
+        waiting: deque[Future[T]] = deque(islice(jobs, depth))
         while waiting:
             waiting.extend(islice(jobs, 1))
             yield waiting.popleft().result()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from art_flat.data.examples import Examples
+from art_flat.data.sampling import sample_rows, stratified_order
 from art_flat.errors import InputError
 
 TEST_SHARE = 0.2
@@ -19,6 +20,10 @@ class Split(NamedTuple):
 
     def subset(self, rows: Any) -> "Split":
         return Split(self.x.subset(rows), self.y[rows])
+
+    def sample(self, count: int | None) -> "Split":
+        """At most ``count`` examples, chosen by ``sample_rows``."""
+        return self.subset(sample_rows(self.x, self.y, count))
 
 
 @dataclass
@@ -78,16 +83,6 @@ def complete(found: Found, *, validation: int, limit: int | None) -> Data:
         train = train.subset(slice(limit) if prefix_will_do else np.sort(stratified_order(train.y)[:limit]))
     held = held if held is not None and len(held.y) else None
     return Data(train, held, test, found.classes, found.bounds, found.columns, notes)
-
-
-def stratified_order(y: np.ndarray) -> np.ndarray:
-    """A fixed shuffle in which every prefix keeps the class shares."""
-    # RandomState's stream is frozen across NumPy versions, so a run's test split is the same wherever it is reopened.
-    shuffled = np.random.RandomState(0).permutation(len(y))
-    grouped = shuffled[np.argsort(y[shuffled], kind="stable")]
-    counts = np.bincount(y)
-    rank_in_class = np.arange(len(y)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return grouped[np.argsort((rank_in_class + 0.5) / counts[y[grouped]], kind="stable")]
 
 
 def _hold_out(split: Split, size: int) -> tuple[Split, Split]:
