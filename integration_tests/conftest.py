@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest  # noqa: E402
+from replay import CpuRecorder  # noqa: E402
 from support import cli, load_digit_arrays  # noqa: E402
 
 
@@ -24,3 +25,11 @@ def digits_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "digits"
     cli("fit", "--epochs", 4, "--out", folder)
     return folder
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Training in the test runs on the stand-in for CUDA graphs."""
+    stand_in = CpuRecorder()
+    monkeypatch.setattr("art_flat.runtime.capture.recorder_for", lambda device: stand_in)
+    return stand_in

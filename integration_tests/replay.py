@@ -45,7 +45,7 @@ class Tape(TorchDispatchMode):
 
 class CpuRecorder:
     def __init__(self):
-        self.captures = self.replays = 0
+        self.captures = self.replays = self.releases = self.recoveries = 0
 
     def warm_up(self, work, *, inspect):
         if not inspect:
@@ -67,5 +67,8 @@ class CpuRecorder:
 
         return result, replay
 
-    def renew(self):
-        pass
+    def release(self):
+        self.releases += 1
+
+    def recover(self):
+        self.recoveries += 1

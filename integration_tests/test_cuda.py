@@ -7,8 +7,8 @@ import torchattacks
 from support import adam, cli, cli_json, close, convnet, flat_weights, sgd, trained, trainer_for, wrap
 
 from art_flat import Muon, evaluate
-from art_flat.engine.graphs import CudaRecorder
 from art_flat.methods import METHODS, Method
+from art_flat.runtime.capture import CudaRecorder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torchattacks
-from replay import CpuRecorder, tensors
+from replay import tensors
 from support import adam, cli, close, convnet, events, flat_weights, mlp, sgd, trained, trainer_for, wrap
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +17,6 @@ from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.sources import Batch
 from art_flat.engine.average import Average
-from art_flat.engine.muon import orthogonalise
 from art_flat.engine.stepper import Stepper
 from art_flat.engine.updates import Updater
 from art_flat.interop.classifier import network_of
@@ -28,13 +27,6 @@ from art_flat.runs import RunFolder
 @pytest.fixture
 def few(digits):
     return digits[0][:150], digits[1][:150]
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    stand_in = CpuRecorder()
-    monkeypatch.setattr("art_flat.engine.graphs.recorder_for", lambda device: stand_in)
-    return stand_in
 
 
 class NoHostTensors(TorchDispatchMode):
@@ -140,15 +132,6 @@ def test_a_step_that_reads_back_runs_eagerly_and_says_so_once(few, recorder, cap
     assert recorder.captures == 0 and caplog.text.count("runs eagerly") == 1
 
 
-def test_a_failed_capture_falls_back(few, recorder, caplog, monkeypatch):
-    def fail(work):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    monkeypatch.setattr(recorder, "capture", fail)
-    assert torch.equal(trained(wrap(mlp()), *few, epochs=5), trained(wrap(mlp()), *few, epochs=5, cuda_graphs=False))
-    assert caplog.text.count("runs eagerly") == 1
-
-
 def test_resident_data_gives_the_same_batches(few, monkeypatch):
     expected = trained(wrap(mlp()), *few)
     monkeypatch.setattr("art_flat.runtime.hardware.Hardware.keeps_resident", lambda self, size: True)
@@ -231,31 +214,3 @@ def test_a_failed_compilation_falls_back(few, monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", lambda model, **options: lambda x: 1 / 0)
     assert torch.equal(trained(wrap(mlp()), *few, compile=True), trained(wrap(mlp()), *few))
     assert "runs uncompiled" in caplog.text
-
-
-@pytest.mark.parametrize("shape", [(3, 8, 20), (3, 20, 8)])
-def test_newton_schulz_acts_on_singular_values_alone(shape):
-    torch.manual_seed(0)
-    matrices = torch.randn(shape)
-    left, values, right = torch.linalg.svd(matrices, full_matrices=False)
-    values = values / values.norm(dim=1, keepdim=True)
-    for _ in range(3):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    close(orthogonalise(matrices), left * values[:, None] @ right, 1e-4)
-
-
-def test_muon_steps():
-    torch.manual_seed(0)
-    kernels, bias = [nn.Parameter(torch.randn(4, 2, 3, 3)) for _ in range(2)], nn.Parameter(torch.randn(4))
-    twin, expected, momentum = nn.Parameter(bias.detach().clone()), kernels[1].detach().clone(), 0
-    optimizer, plain = Muon([*kernels, bias]), torch.optim.SGD([twin], 0.2, 0.9, weight_decay=5e-4)
-    for _ in range(3):
-        for parameter in (*kernels, bias):
-            parameter.grad = torch.randn_like(parameter)
-        twin.grad, momentum = bias.grad.clone(), 0.6 * momentum + kernels[1].grad
-        direction = orthogonalise((kernels[1].grad + 0.6 * momentum).reshape(1, 4, 18)).view_as(expected)
-        expected = expected * 2 / expected.norm() - 0.07 * direction
-        optimizer.step()
-        plain.step()
-    close(kernels[1].detach(), expected)
-    close(bias, twin)

@@ -51,8 +51,7 @@ class Stepper:
             self.parallel = distributed.parallel(net.model)
             if capture and net.hardware.captures_graphs:
                 log.warning("Steps that exchange gradients between GPUs are not captured in CUDA graphs.")
-        recorder = graphs.recorder_for(net.device) if capture and self.parallel is None else None
-        self.graphs: graphs.Graphs[_Outcome] = graphs.Graphs(recorder)
+        self.graphs = graphs.Graphs[_Outcome](net, state.values(), enabled=capture and self.parallel is None)
         self._knobs: dict[str, Tensor] = {}
         self._knob_values: dict[str, float] = {}
         self._sums: dict[tuple[str, ...], Tensor] = {}

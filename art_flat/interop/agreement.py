@@ -41,9 +41,6 @@ def _cause(classifier: PyTorchClassifier) -> str:
         )
     if classifier.postprocessing_defences:
         return "its postprocessing defences change the predicted class. Move them into the model, or remove them."
-    if isinstance(model, nn.Sequential):
-        return (
-            "ART runs an nn.Sequential layer by layer, and skips its own forward and hooks. "
-            "Put it inside a plain nn.Module."
-        )
+    if isinstance(model, nn.Sequential) and type(model).forward is not nn.Sequential.forward:
+        return "ART runs an nn.Sequential layer by layer, and skips its own forward. Put it inside a plain nn.Module."
     return "the model's outputs change from call to call, or the classifier adds a step that is not in the model."

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 
 Shape = Sequence[int]
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "silu": nn.SiLU, "gelu": nn.GELU}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "hardswish": nn.Hardswish,
+}
 
 
 class Normalized(nn.Module):
@@ -80,7 +85,8 @@ class _PreActBlock(nn.Module):
 
 class _Pool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x.mean((2, 3))
+        # Pooled in this order, the gradient comes back channels-last; mixed layouts slow every layer before it.
+        return x.permute(0, 2, 3, 1).mean((1, 2))
 
 
 def _residual(

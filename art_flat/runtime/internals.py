@@ -32,3 +32,16 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
 @cache
 def cpu_multiplies_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def renew_gradient_nodes(parameters: Sequence[Tensor]) -> None:
+    """Make autograd build new accumulation nodes for these parameters.
+
+    A loss kept from earlier training keeps the old nodes alive, and those run on the default stream, which a capture
+    may not touch. torch lets go of a node when the parameter's type changes.
+    """
+    for parameter in parameters:
+        values = parameter.data
+        parameter.grad = None
+        parameter.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
+        parameter.data = values
