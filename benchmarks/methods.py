@@ -28,6 +28,8 @@ PASSES: dict[str, dict[str, float]] = {
     "llr": {"attack": 2, "train": 1, "double": 1, "update": 1},
     "liet": {"attack": 1, "forward": -1, "train+input": 1, "train": 1, "update": 1},
     "elle": SINGLE | {"train×3": 1},
+    "flat-quick": SINGLE,
+    "mart": {"attack": 10, "train×2": 1, "update": 1},
     "trades": {"forward": 1, "attack": 10, "train×2": 1, "update": 1},
 }
 
@@ -82,7 +84,12 @@ def main() -> None:
         batches = 30 if gpu or name == "hybrid" else 3
         x, y = random_data(batches * options.batch_size, MODELS[options.model])
         classifier = build(options.model, MODELS[options.model], width=options.width, lr=1e-4)
-        trainer, bare = FastAdversarialTrainer(classifier, name, eps=8 / 255, guard=None, seed=0, verbose=False), []
+        trainer, bare = (
+            FastAdversarialTrainer(
+                classifier, name, eps=8 / 255, guard=None, precision="auto" if gpu else "float32", seed=0, verbose=False
+            ),
+            [],
+        )
 
         def time_passes(_: object, counts: dict[str, float] = PASSES[name], bare: list[float] = bare) -> None:
             """After each epoch, so that both sides meet the same machine."""

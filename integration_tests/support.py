@@ -25,6 +25,15 @@ def load_digit_arrays():
     return (digits.images[order, None] / 16).astype(np.float32), digits.target[order]
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def convnet(outputs=10, seed=0, norm=True, dropout=0.0):
     torch.manual_seed(seed)
     return nn.Sequential(

@@ -7,7 +7,7 @@ import torchattacks
 from art.attacks.evasion import FastGradientMethod
 from art.defences.preprocessor import GaussianAugmentation, LabelSmoothing, MixupPyTorch, SpatialSmoothing
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
-from support import adam, close, convnet, flat_weights, mlp, trained, trainer_for, wrap
+from support import Apply, adam, close, convnet, flat_weights, mlp, trained, trainer_for, wrap
 from torch import nn
 
 from art_flat import InputError, TrainingError, evaluate
@@ -19,15 +19,6 @@ from art_flat.methods import METHODS, Method
 @pytest.fixture
 def few(digits):
     return digits[0][:160], digits[1][:160]
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def test_mean_and_std_act_as_a_first_layer(few):
@@ -169,7 +160,7 @@ REFUSED = {
     "LBFGS": lambda x, y: trained(wrap(mlp(), torch.optim.LBFGS), x, y),
     "there are 10 classes": lambda x, y: trained(wrap(mlp(7)), x, y),
     "needs BCEWithLogitsLoss": lambda x, y: trained(wrap(mlp(1), nb_classes=2), x, y % 2),
-    "not a mean over examples": lambda x, y: trained(wrap(mlp(), loss=lambda out, want: (out - want).norm()), x, y),
+    "fails on the model's outputs": lambda x, y: trained(wrap(mlp(), loss=lambda out, want: out @ want), x, y),
     "PyTorchClassifier, not Sequential": lambda x, y: trainer_for(mlp()),
     "targeted": lambda x, y: trainer_for(c := wrap(mlp()), FastGradientMethod(c, targeted=True)),
     "mean 16/255": lambda x, y: trainer_for(c := wrap(mlp()), FastGradientMethod(c, eps=16)),
@@ -184,7 +175,7 @@ REFUSED = {
         c := wrap(mlp()), x, y, fit={"scheduler": torch.optim.lr_scheduler.OneCycleLR(c.optimizer, 0.1, 3)}
     ),
     "ratio": lambda x, y: trainer_for(wrap(mlp()), ratio=0),
-    "augment needs images": lambda x, y: trained(wrap(mlp(), input_shape=(64,)), x.reshape(-1, 64), y, augment=True),
+    "needs images": lambda x, y: trained(wrap(mlp(), input_shape=(64,)), x.reshape(-1, 64), y, augment=True),
 }
 
 

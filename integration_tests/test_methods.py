@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torchattacks
-from support import cli_json, close, convnet, flat_weights, mlp, trained, trainer_for, wrap
-from torch import nn
+from support import close, convnet, flat_weights, mlp, trained, trainer_for, wrap
 from torch.nn.functional import cross_entropy, kl_div, one_hot
 
-from art_flat import InputError
 from art_flat.core.attacks import GradientAttack
 from art_flat.interop.classifier import network_of, threat_of
 from art_flat.methods import METHODS, Clock, method_named
@@ -28,17 +26,59 @@ def gradient(model, x, y, **options):
     return torch.autograd.grad(losses(model, x, y).sum(), x, **options)[0]
 
 
+class Linf:
+    name, eps = "inf", 0.1
+
+    def size(self, delta):
+        return delta.abs().flatten(1).amax(1).view(-1, 1, 1, 1)
+
+    def ascent(self, gradient):
+        return self.eps * gradient.sign()
+
+    def shrunk(self, delta):
+        return delta.clamp(-self.eps, self.eps)
+
+    def noise(self, x):
+        return torch.empty_like(x).uniform_(-1, 1) * self.eps
+
+
+class L2:
+    name, eps = "2", 0.7
+
+    def size(self, delta):
+        return delta.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
+
+    def ascent(self, gradient):
+        return self.eps * gradient / self.size(gradient)
+
+    def shrunk(self, delta):
+        return delta * (self.eps / self.size(delta)).clamp(max=1)
+
+    def noise(self, x):
+        return self.ascent(torch.randn_like(x)) * torch.rand(len(x)).view(-1, 1, 1, 1)
+
+
+BALL = Linf()
+
+
+@pytest.fixture(params=[Linf(), L2()], ids=["inf", "2"])
+def ball(request, monkeypatch):
+    """The norm that the formulas below are worked in."""
+    monkeypatch.setitem(globals(), "BALL", request.param)
+    return request.param
+
+
 def inside(x, point):
-    return point.clamp(x - EPS, x + EPS).clamp(0, 1).detach()
+    return (x + BALL.shrunk(point - x)).clamp(0, 1).detach()
 
 
 def noise(x):
-    return torch.empty_like(x).uniform_(-1, 1) * EPS
+    return BALL.noise(x)
 
 
 def ascend(model, x, y, start, steps=1, size=1.0):
     for _ in range(steps):
-        start = inside(x, start + size * EPS * gradient(model, start, y).sign())
+        start = inside(x, start + size * BALL.ascent(gradient(model, start, y)))
     return start
 
 
@@ -55,7 +95,7 @@ def descend(model, loss):
 
 
 @pytest.fixture
-def check(digits):
+def check(digits, ball):
     """One update by a method must equal one plain SGD step on ``formula``, given the same random numbers."""
     x, y = digits[0][:24], digits[1][:24]
 
@@ -63,7 +103,7 @@ def check(digits):
         model = model or convnet()
         twin, before = copy.deepcopy(model), flat_weights(model)
         classifier = wrap(model, lambda parameters: torch.optim.SGD(parameters, RATE))
-        trainer = trainer_for(classifier, method_named(name, **settings))
+        trainer = trainer_for(classifier, method_named(name, **settings), norm=ball.name, eps=ball.eps)
         trainer.fit(x, y, 24, 1, shuffle=False)
         torch.manual_seed(derive(derive(0, 0), 0, 1))
         descend(twin, loss := formula(twin, torch.tensor(x), torch.tensor(y)))
@@ -84,7 +124,7 @@ def sharpened():
 
 def test_flat_step_is_the_formula(check):
     def formula(model, x, y):
-        k, delta = 0.2, (x + EPS * gradient(model, x, y).sign()).clamp(0, 1) - x
+        k, delta = 0.2, (x + BALL.ascent(gradient(model, x, y))).clamp(0, 1) - x
         clean, inner, end = losses(model, torch.cat([x, x + k * delta, x + delta]), y.repeat(3)).chunk(3)
         lpr = ((1 - k) * clean + k * end - inner) / k
         assert (lpr < 0).any() and (lpr > 0).any()
@@ -107,14 +147,42 @@ def test_flat_trades(check):
     check("flat-trades", formula, k=0.4)
 
 
+@pytest.mark.parametrize("after", [0, 0.5])
+def test_flat_quick(check, after):
+    def formula(model, x, y):
+        start = (x + noise(x) / 2).clamp(0, 1)
+        end = ascend(model, x, y, start, size=1.25)
+        if after:
+            return losses(model, end, y).mean()
+        points = torch.cat([end, start[:6], (start + 0.4 * (end - start))[:6]])
+        last, first, inner = losses(model, points, torch.cat([y, y[:6], y[:6]])).split([24, 6, 6])
+        penalty = ((inner - 0.6 * first - 0.4 * last[:6]) / 0.4).relu().mean()
+        assert penalty > 0
+        return last.mean() + 3 * penalty
+
+    check("flat-quick", formula, sharpened(), after=after, share=0.25, k=0.4, lam=3)
+
+
+def test_flat_quick_focuses_on_likely_examples(check, monkeypatch):
+    plan = METHODS["flat-quick"].plan
+    monkeypatch.setattr(METHODS["flat-quick"], "plan", lambda self, clock: plan(self, clock._replace(progress=0.5)))
+
+    def formula(model, x, y):
+        each = losses(model, ascend(model, x, y, (x + noise(x) / 2).clamp(0, 1), size=1.25), y)
+        weights = (-each).exp().detach() ** 0.4
+        return (weights * each).sum() / weights.sum()
+
+    check("flat-quick", formula, sharpened(), focus=0.8)
+
+
 def corner(model, x, y):
-    return (x + EPS * (ascend(model, x, y, inside(x, x + noise(x)), 10, 0.25) - x).sign()).clamp(0, 1)
+    return (x + BALL.ascent(ascend(model, x, y, inside(x, x + noise(x)), 10, 0.25) - x)).clamp(0, 1)
 
 
 def unprojected(model, x, y):
     start = (x + 2 * noise(x)).clamp(0, 1)
-    point = (start + EPS * gradient(model, start, y).sign()).clamp(0, 1)
-    assert (point - x).abs().max() > 2.5 * EPS
+    point = (start + BALL.ascent(gradient(model, start, y))).clamp(0, 1)
+    assert BALL.size(point - x).max() > 1.3 * BALL.eps
     return point
 
 
@@ -141,7 +209,7 @@ def test_hybrid_branches(check, mix, same_as):
 
 def test_hybrid_attacks_have_their_own_radii(check):
     def formula(model, x, y):
-        return losses(model, (x + 0.03 * gradient(model, x, y).sign()).clamp(0, 1), y).mean()
+        return losses(model, (x + 0.03 / BALL.eps * BALL.ascent(gradient(model, x, y))).clamp(0, 1), y).mean()
 
     check("hybrid", formula, mix=(0, 1, 0), fgsm_eps=0.03, pgd_eps=0.2)
 
@@ -158,16 +226,17 @@ def test_draws_follow_their_distributions():
     assert {plan.variant for plan in plans("hybrid", every="epoch")} == {"fgsm"}
 
 
-def test_free_replays_and_carries_its_perturbation(digits):
+def test_free_replays_and_carries_its_perturbation(digits, ball):
     x, y = torch.tensor(digits[0][:32]), torch.tensor(digits[1][:32])
     twin, delta = mlp(), torch.zeros_like(x[:16])
     for batch, labels in zip(x.split(16), y.split(16), strict=True):
         for _ in range(3):
             point = inside(batch, batch + delta).requires_grad_()
             descend(twin, losses(twin, point, labels).mean())
-            delta = inside(batch, point + EPS * point.grad.sign()) - batch
+            delta = inside(batch, point + ball.ascent(point.grad)) - batch
     classifier = wrap(mlp(), lambda parameters: torch.optim.SGD(parameters, RATE))
-    ours = trained(classifier, x, y, method_named("free", replays=3), batch_size=16, fit={"shuffle": False})
+    options = {"batch_size": 16, "fit": {"shuffle": False}, "norm": ball.name, "eps": ball.eps}
+    ours = trained(classifier, x, y, method_named("free", replays=3), **options)
     close(ours, flat_weights(twin))
 
 
@@ -179,7 +248,7 @@ def test_yopo(check):
             loss = losses(model[2:], hidden, y).mean() / 3
             (costate,) = torch.autograd.grad(loss, hidden, retain_graph=True)
             for _ in range(2):
-                point = inside(x, point + EPS / 4 * (costate @ model[1].weight).view_as(x).sign())
+                point = inside(x, point + BALL.ascent((costate @ model[1].weight).view_as(x)) / 4)
             total = total + loss + (costate * model[:2](point)).sum()
         return total
 
@@ -224,7 +293,7 @@ def test_llr(check):
         for _ in range(2):
             point.requires_grad_()
             point = inside(
-                x, point + EPS * torch.autograd.grad(terms(point)[0].sum(), point, retain_graph=True)[0].sign()
+                x, point + BALL.ascent(torch.autograd.grad(terms(point)[0].sum(), point, retain_graph=True)[0])
             )
         residual, linear = terms(point)
         return (clean + 4 * residual + 3 * linear).mean()
@@ -264,11 +333,22 @@ def test_trades(check):
         for _ in range(3):
             point.requires_grad_()
             point = inside(
-                x, point + EPS / 4 * torch.autograd.grad(kl(model(x).detach(), model(point)), point)[0].sign()
+                x, point + BALL.ascent(torch.autograd.grad(kl(model(x).detach(), model(point)), point)[0]) / 4
             )
         return losses(model, x, y).mean() + 6 * kl(model(x), model(point))
 
     check("trades", formula, mlp(), steps=3)
+
+
+def test_mart(check):
+    def formula(model, x, y):
+        point = ascend(model.eval(), x, y, inside(x, x + noise(x) / 20), 3, 0.25)
+        clean, moved = model.train()(torch.cat([x, point])).softmax(1).chunk(2)
+        right = one_hot(y, 10).bool()
+        boosted = -moved[right].log() - (1 - moved.masked_fill(right, 0).amax(1)).log()
+        return (boosted + 5 * (clean * (clean / moved).log()).sum(1) * (1 - clean[right])).mean()
+
+    check("mart", formula, sharpened(), steps=3)
 
 
 def test_liet(check, monkeypatch):
@@ -278,7 +358,7 @@ def test_liet(check, monkeypatch):
     monkeypatch.setattr(liet, "plan", lambda self, clock: plan(self, clock)._replace(knobs=knobs))
 
     def formula(model, x, y):
-        patterns = EPS * gradient(model, torch.full((10, 1, 8, 8), 0.5), torch.arange(10)).sign()
+        patterns = BALL.ascent(gradient(model, torch.full((10, 1, 8, 8), 0.5), torch.arange(10)))
         start = (x - torch.where(torch.rand_like(x) < 0.3, noise(x), patterns[y])).clamp(0, 1)
         spread = torch.rand(len(x), 10) * (1 - one_hot(y, 10))
         target = 0.4 * one_hot(y, 10) + 0.6 * spread / spread.sum(1, keepdim=True)
@@ -297,23 +377,3 @@ def test_our_attack_equals_torchattacks(digits, steps):
     assert isinstance(ours, torchattacks.attack.Attack)
     theirs = torchattacks.PGD(classifier.model, EPS, EPS * size, steps, random_start=False)(x, y)
     assert ((ours(x, y) - theirs).abs() > 1e-6).sum() <= 2  # Rounding may flip the sign of a gradient near 0.
-
-
-def test_a_method_says_what_it_cannot_train(digits):
-    linear = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
-    with pytest.raises(InputError, match="activations as layers"):
-        trained(wrap(linear), *digits, "dropout-schedule")
-    with pytest.raises(InputError, match="Did you mean 'flat'"):
-        method_named("flatt")
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_learns_robust_digits_through_the_command_line(name, monkeypatch):
-    from art_flat.runs import fitting
-
-    for slow_extra in ("export", "write_report"):
-        monkeypatch.setattr(fitting, slow_extra, lambda *_: None)
-    epochs = 2 if name == "free" else 8
-    result = cli_json("fit", "--method", name, "--epochs", epochs, "--set", "model.width=8", "--set", "validation=0")
-    assert result["clean"] > 0.9
-    assert result["pgd"] < 0.75 if name == "standard" else result["pgd"] > 0.75

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_flat.core import fast_layers
+from art_flat.core import speedups
 from art_flat.core.criterion import Criterion, class_indices
 from art_flat.core.masks import SharedMasks
 from art_flat.core.precision import with_scaled_gradient
+from art_flat.core.speedups import Speedups
 from art_flat.errors import InputError
+from art_flat.runtime import internals
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import modes_kept
 from art_flat.runtime.randomness import device_state, host_state, private_streams
@@ -50,7 +52,7 @@ class Network:
     ) -> None:
         self.model, self.loss, self.device, self.hardware = model, criterion, device, Hardware(device)
         self.fit_steps, self.predict_steps = fit_steps, predict_steps
-        self._dtype, self._layout = torch.float32, torch.contiguous_format
+        self._speedups = Speedups()
         self._compiled: Callable[[Tensor], Any] | None = None
         self._batch_size = 1
         self._frozen = self._evaluating = False
@@ -60,7 +62,7 @@ class Network:
     @property
     def dtype(self) -> torch.dtype:
         """What the layers compute in."""
-        return self._dtype
+        return self._speedups.dtype
 
     @property
     def compiled(self) -> bool:
@@ -78,17 +80,20 @@ class Network:
         return self.model.parameters()
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._frozen and self._dtype == torch.float16 and x.requires_grad and torch.is_grad_enabled():
+        if self._frozen and self.dtype == torch.float16 and x.requires_grad and torch.is_grad_enabled():
             return with_scaled_gradient(self._forward, x, by_example=self._evaluating)
         return self._forward(x)
 
     def joint(self, *points: Tensor) -> tuple[Tensor, ...]:
         """Outputs for several versions of one batch, in one pass: one set of BatchNorm statistics and dropout masks.
 
-        A version may hold only the batch's first few examples.
+        A version after the first may hold only the batch's first few examples.
         """
         sizes = [len(point) for point in points]
-        with SharedMasks(sizes) if self._stochastic else nullcontext():
+        if not self._stochastic or len(points) == 1:
+            return self(torch.cat(points)).split(sizes)
+        # Compiled code would draw its own masks.
+        with SharedMasks(sizes), torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
             return self(torch.cat(points)).split(sizes)
 
     def scores(self, outputs: Tensor) -> Tensor:
@@ -102,8 +107,8 @@ class Network:
     def trial(self, x: Tensor) -> Tensor:
         """The model's outputs on a few inputs, checked for their form. Nothing in the model changes."""
         try:
-            with self.evaluating(), torch.no_grad(), private_streams(0, self.device):
-                outputs = self(x)
+            with self.evaluating(), torch.enable_grad(), private_streams(0, self.device):
+                outputs = self(x.clone().requires_grad_(self.loss.classes == 2))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:
@@ -116,7 +121,8 @@ class Network:
                 f"The model gives {outputs.shape[1]} outputs an example, but there are {classes} classes. "
                 "Correct nb_classes or the last layer."
             )
-        return outputs
+        self.loss.notice_sigmoid(outputs)
+        return outputs.detach()
 
     @contextmanager
     def attacking(self) -> Iterator[None]:
@@ -164,15 +170,39 @@ class Network:
     @contextmanager
     def accelerated(self, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
         """For the block, run inputs like ``x`` in channels-last and ``dtype``; each only if the model bears it."""
-        with ExitStack() as undo:
-            undo.callback(self.uncompile)
-            convolves = x.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in self.modules)
-            if convolves and not self._adopt(undo, self._channels_last(), x):
-                log.info("The model does not take channels-last tensors (a .view, perhaps), so it runs without.")
-            if dtype != torch.float32 and not self._adopt(undo, self._half_precision(dtype), x):
-                log.warning("The model fails or overflows in %s, so it runs in float32.", dtype)
+        with self.running(self.fastest(x, dtype)):
             self.notice_randomness(x)
-            yield
+            try:
+                yield
+            finally:
+                self.uncompile()
+
+    def fastest(self, x: Tensor, dtype: torch.dtype) -> Speedups:
+        """Try each speed-up on inputs like ``x``, and return those that the model bears."""
+        found = Speedups()
+        if x.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in self.modules):
+            if self._works_with(tried := found._replace(layout=torch.channels_last), x):
+                found = tried
+            else:
+                log.info("The model does not take channels-last tensors (a .view, perhaps), so it runs without.")
+        if dtype == torch.float32:
+            return found
+        with internals.FusedAttention() as attention:
+            works = self._works_with(found._replace(dtype=dtype), x)
+        if not works:
+            log.warning("The model fails or overflows in %s, so it runs in float32.", dtype)
+            return found
+        return found._replace(dtype=dtype, plain_attention=0 < attention.longest <= speedups.SHORT_SEQUENCE)
+
+    @contextmanager
+    def running(self, chosen: Speedups, *, weights_too: bool = True) -> Iterator[None]:
+        """Apply speed-ups for the block. Without ``weights_too``, the weights stay as they lie in memory."""
+        before, self._speedups = self._speedups, chosen
+        try:
+            with speedups.applied(chosen, self.model, self.loss.classes, weights_too=weights_too):
+                yield
+        finally:
+            self._speedups = before
 
     def notice_randomness(self, x: Tensor) -> None:
         """Find out whether a pass in the model's present mode moves a random stream, as dropout does."""
@@ -189,50 +219,31 @@ class Network:
         self._compiled = None
 
     def _forward(self, x: Tensor) -> Tensor:
+        layout, dtype, _ = self._speedups
         # A copy, because the first layer may work in place.
-        given = x.clone(memory_format=self._layout)
+        given = x.clone(memory_format=layout)
         for step in self.predict_steps if self._frozen else self.fit_steps:
             given = step(given)
-        given = given.contiguous(memory_format=self._layout if given.ndim == 4 else torch.contiguous_format)
+        given = given.contiguous(memory_format=layout if given.ndim == 4 else torch.contiguous_format)
         # Compiling a shape costs tens of seconds, which probes and an epoch's ragged last batch would not repay.
-        whole = self._compiled is not None and not self._evaluating and len(x) % self._batch_size == 0
-        forward = self._compiled if whole and self._compiled is not None else self.model
+        usual = not self._evaluating and len(x) % self._batch_size == 0
+        forward = self._compiled if usual and self._compiled is not None else self.model
         # The cast cache would outlive a CUDA graph capture with stale weights.
-        half = self._dtype != torch.float32
-        with torch.autocast(self.device.type, self._dtype, cache_enabled=False) if half else nullcontext():
-            return logits_of(forward(given), len(x)).float()
+        with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype, cache_enabled=False):
+            outputs = forward(given)
+        logits = logits_of(outputs, len(x)).float()
+        if self.loss.custom is None or isinstance(outputs, Tensor) or self._evaluating:
+            return logits
+        return self.loss.custom.packed(outputs, logits, self.loss.target(logits, logits.new_zeros(len(x)).long()))
 
-    def _adopt(self, undo: ExitStack, change: Any, x: Tensor) -> bool:
-        """Enter a context, and keep it on ``undo`` if a pass forward and back still works."""
-        with ExitStack() as attempt:
-            attempt.enter_context(change)
-            try:
-                with self.attacking(), torch.enable_grad(), private_streams(0, self.device):
-                    outputs = self(leaf := x.clone().requires_grad_())
-                    if outputs.requires_grad:
-                        torch.autograd.grad(outputs.sum(), leaf, allow_unused=True)
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, TypeError):
-                return False
-            if works := bool(outputs.isfinite().all()):
-                undo.enter_context(attempt.pop_all())
-            return works
-
-    @contextmanager
-    def _channels_last(self) -> Iterator[None]:
-        self._layout = torch.channels_last
+    def _works_with(self, tried: Speedups, x: Tensor) -> bool:
         try:
-            with fast_layers.channels_last(self.model):
-                yield
-        finally:
-            self._layout = torch.contiguous_format
-
-    @contextmanager
-    def _half_precision(self, dtype: torch.dtype) -> Iterator[None]:
-        self._dtype = dtype
-        try:
-            with fast_layers.exact_head(self.model, self.loss.classes):
-                yield
-        finally:
-            self._dtype = torch.float32
+            with self.running(tried), self.attacking(), torch.enable_grad(), private_streams(0, self.device):
+                outputs = self(leaf := x.clone().requires_grad_())
+                if outputs.requires_grad:
+                    torch.autograd.grad(outputs.sum(), leaf, allow_unused=True)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError):
+            return False
+        return bool(outputs.isfinite().all())

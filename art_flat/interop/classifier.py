@@ -115,12 +115,13 @@ def classifier_for(
     bounds: Any,
     device: str = "auto",
     optimizer: torch.optim.Optimizer | None = None,
+    loss: nn.Module | None = None,
 ) -> PyTorchClassifier:
     """Wrap a model that takes raw inputs and returns logits: one a class, or one in all for two classes."""
     one_logit = classes == 1
     return PyTorchClassifier(
         model=model,
-        loss=nn.BCEWithLogitsLoss() if one_logit else nn.CrossEntropyLoss(),
+        loss=loss or (nn.BCEWithLogitsLoss() if one_logit else nn.CrossEntropyLoss()),
         optimizer=optimizer,
         input_shape=shape,
         nb_classes=max(classes, 2),

@@ -9,12 +9,14 @@ from art_flat.methods.elle import ELLE
 from art_flat.methods.fast import Fast
 from art_flat.methods.fgsm import FGSM
 from art_flat.methods.flat import FLAT
+from art_flat.methods.flat_quick import FLATQuick
 from art_flat.methods.flat_trades import FLATTRADES
 from art_flat.methods.free import Free
 from art_flat.methods.gradalign import GradAlign
 from art_flat.methods.hybrid import Hybrid
 from art_flat.methods.liet import LIET
 from art_flat.methods.llr import LLR
+from art_flat.methods.mart import MART
 from art_flat.methods.nfgsm import NFGSM
 from art_flat.methods.pgd import PGD
 from art_flat.methods.pgd_corner import PGDCorner
@@ -30,6 +32,7 @@ __all__ = ["METHODS", "AttackSpec", "Clock", "Method", "Plan", "Step", "method_n
 METHODS: dict[str, type[Method]] = {
     "flat": FLAT,
     "flat-trades": FLATTRADES,
+    "flat-quick": FLATQuick,
     "hybrid": Hybrid,
     "fgsm": FGSM,
     "pgd": PGD,
@@ -47,6 +50,7 @@ METHODS: dict[str, type[Method]] = {
     "liet": LIET,
     "elle": ELLE,
     "trades": TRADES,
+    "mart": MART,
 }
 
 

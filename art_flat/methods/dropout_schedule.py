@@ -1,16 +1,32 @@
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from art_flat.core.network import Network
+from art_flat.errors import InputError
 from art_flat.methods.base import Clock, Method, Plan, Step
 from art_flat.settings.options import Number
 
-_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Tanh)
+_NAMES = ("relu", "relu6", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "softplus", "hardswish")
+_ACTIVATIONS = {*(getattr(nn.functional, name) for name in _NAMES), torch.relu, torch.tanh, Tensor.relu, Tensor.tanh}
+
+
+class _AfterActivations(TorchFunctionMode):
+    """Applies a function to the result of every activation, whether the model calls it as a layer or as a function."""
+
+    def __init__(self, then: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.then, self.count = then, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in _ACTIVATIONS:
+            return result
+        self.count += 1
+        return self.then(result)
 
 
 class DropoutSchedule(Method):
@@ -25,10 +41,6 @@ class DropoutSchedule(Method):
     probability: Number = Field(0.3, ge=0, lt=1)
     until: Number = Field(1.0, gt=0, le=1)
 
-    def problems(self, net: Network) -> Iterator[str]:
-        if not any(isinstance(layer, _ACTIVATIONS) for layer in net.modules):
-            yield "dropout-schedule needs activations as layers (nn.ReLU and the like), and this model has none."
-
     def plan(self, clock: Clock) -> Plan:
         probability = self.probability * max(0.0, 1 - clock.progress / self.until)
         return Plan(knobs={"dropped": min(255, round(256 * probability))})
@@ -36,14 +48,13 @@ class DropoutSchedule(Method):
     def loss(self, step: Step) -> Tensor:
         dropped, scale = step.knobs["dropped"], 256 / (256 - step.knobs["dropped"])
 
-        def drop(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        def drop(output: Tensor) -> Tensor:
             return output * _random_bytes(output).to(output.dtype).ge_(dropped).mul_(scale)
 
-        with ExitStack() as hooks:
-            for layer in step.net.modules:
-                if isinstance(layer, _ACTIVATIONS):
-                    hooks.enter_context(layer.register_forward_hook(drop))
+        with _AfterActivations(drop) as activations:
             adversarial = step.attack()
+            if not activations.count:
+                raise InputError("dropout-schedule drops activations (ReLU and the like), and this model shows none.")
             step.start = None  # The two passes draw different masks, so their losses do not compare.
             return step.train_on(adversarial)
 

@@ -1,7 +1,9 @@
+from contextlib import nullcontext
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from art_flat.methods.base import Method, Step
 from art_flat.settings.options import NonNegative
@@ -17,7 +19,10 @@ def cosine(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 def differentiable_gradient(step: Step, point: Tensor) -> tuple[Tensor, Tensor]:
     """Per-example losses at ``point`` and their input gradient, both differentiable in the weights."""
     leaf = point.detach().requires_grad_()
-    losses = step.losses(step.net(leaf))
+    # Fused attention and cuDNN's recurrent layers have no second derivative.
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in step.net.modules)
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+        losses = step.losses(step.net(leaf))
     return losses, torch.autograd.grad(losses.sum(), leaf, create_graph=True)[0]
 
 

@@ -1,13 +1,16 @@
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from art_flat.core.network import Network
+from art_flat.errors import InputError, unknown
 from art_flat.methods.base import AttackSpec, Method, Step
 from art_flat.settings.options import Count, Positive
+
+_KINDS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.MultiheadAttention, nn.RNNBase)
 
 
 class _Reached(Exception):
@@ -21,7 +24,7 @@ class YOPO(Method):
     then ascend ⟨p, layer(x + δ)⟩ through that layer alone, and that product adds to the layer's gradient too.
     The passes are averaged where the authors sum them and divide the learning rate by m.
 
-    :param layer: The first layer's name; by default the first convolution or linear layer.
+    :param layer: The first layer's name; by default the first convolution, linear, attention or recurrent layer to run.
     """
 
     compilable: ClassVar[bool] = False
@@ -34,14 +37,17 @@ class YOPO(Method):
         return [AttackSpec(self.m * self.n, self.step_size, 1.0)]
 
     def problems(self, net: Network) -> Iterator[str]:
-        layer = self._first_layer(net)
-        if layer is None:
-            yield f"YOPO cannot find the first layer ({self.layer or 'a convolution or linear layer'}). Set layer=."
-        elif not any(parameter.requires_grad for parameter in layer.parameters()):
+        if self.layer is not None and self.layer not in dict(net.model.named_modules()):
+            yield unknown("layer", self.layer, [name for name, _ in net.model.named_children()])
+        elif isinstance(net.model, torch.jit.ScriptModule):
+            yield "YOPO cannot reach inside TorchScript. Give it the model before scripting, or use another method."
+        elif not any(
+            parameter.requires_grad for layer in self._candidates(net)[:1] for parameter in layer.parameters()
+        ):
             yield "YOPO trains the first layer, which is frozen. Unfreeze it, or use another method."
 
     def loss(self, step: Step) -> Tensor:
-        layer, confine = self._first_layer(step.net), step.threat.projection(step.x)
+        layer, confine = _first_to_run(self._candidates(step.net), step.net, step.x)[0], step.threat.projection(step.x)
         point = step.threat.random_start(step.x)
         products = torch.zeros((), device=point.device)
         for _ in range(self.m):
@@ -49,9 +55,9 @@ class YOPO(Method):
             with step.net.attacking():
                 for _ in range(self.n):
                     leaf = point.detach().requires_grad_()
-                    (gradient,) = torch.autograd.grad(_output_of(layer, step.net, leaf), leaf, costate)
+                    (gradient,) = torch.autograd.grad(_first_to_run([layer], step.net, leaf)[1], leaf, costate)
                     point = confine(point.add(step.threat.ascent(gradient, step.x), alpha=self.step_size))
-            products = products + (_output_of(layer, step.net, point).float() * costate).sum() / scale
+            products = products + (_first_to_run([layer], step.net, point)[1].float() * costate).sum() / scale
         # The last pass's loss as the value, the inner products as the gradient still to be added.
         return loss + (products - products.detach())
 
@@ -60,28 +66,35 @@ class YOPO(Method):
         costates: list[Tensor] = []
 
         def watch(layer: nn.Module, inputs: Any, output: Tensor) -> None:
-            output.register_hook(costates.append)
+            _first_tensor(output).register_hook(costates.append)
 
         with layer.register_forward_hook(watch):
             loss = step.train_on(point)
         scale = step.backward(loss / self.m)
         return loss.detach(), costates[-1], scale
 
-    def _first_layer(self, net: Network) -> nn.Module | None:
+    def _candidates(self, net: Network) -> list[nn.Module]:
         if self.layer is not None:
-            return dict(net.model.named_modules()).get(self.layer)
-        kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
-        return next((layer for layer in net.modules if isinstance(layer, kinds)), None)
+            return [net.model.get_submodule(self.layer)]
+        return [layer for layer in net.modules if isinstance(layer, _KINDS)]
 
 
-def _output_of(layer: Any, net: Network, point: Tensor) -> Tensor:
-    """Run the network, preprocessing included, only as far as ``layer``."""
-    outputs: list[Tensor] = []
+def _first_to_run(layers: list[nn.Module], net: Network, point: Tensor) -> tuple[nn.Module, Tensor]:
+    """Run the network, preprocessing included, only as far as one of the layers; return that one and its output."""
+    reached: list[tuple[nn.Module, Tensor]] = []
 
-    def stop(layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        outputs.append(output)
+    def stop(layer: nn.Module, inputs: Any, output: Any) -> None:
+        reached.append((layer, _first_tensor(output)))
         raise _Reached
 
-    with layer.register_forward_hook(stop), suppress(_Reached):
+    with ExitStack() as hooks, suppress(_Reached):
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(stop))
         net(point)
-    return outputs[0]
+    if not reached:
+        raise InputError("YOPO cannot find the model's first layer. Name one that runs, as the method's layer.")
+    return reached[0]
+
+
+def _first_tensor(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]

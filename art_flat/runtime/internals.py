@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -45,3 +46,18 @@ def renew_gradient_nodes(parameters: Sequence[Tensor]) -> None:
         parameter.grad = None
         parameter.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
         parameter.data = values
+
+
+class KernelMode(TorchDispatchMode):
+    """Within its block, every kernel goes through ``__torch_dispatch__``."""
+
+
+class FusedAttention(KernelMode):
+    """Notes the longest sequence that the CPU's fused attention kernel is given within the block."""
+
+    longest = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self.longest = max(self.longest, args[0].shape[-2], args[1].shape[-2])
+        return func(*args, **(kwargs or {}))
