@@ -18,7 +18,7 @@ from art_flat.runs import RunFolder
 
 
 def quiet(classifier, x, y, **options):
-    return evaluate(classifier, x, y, **({"verbose": False, "eps": 0.1} | options))
+    return evaluate(classifier, x, y, **({"verbose": False, "eps": 0.1, "attacks": "apgd"} | options))
 
 
 def linear_problem(outputs, shape=(12,), count=120, scale=1.0, bounded=True):
@@ -156,7 +156,7 @@ def misleading(x):
 FLAWS = {
     "zero or masked": {"before": rounded},
     "zero or masked at 100%": {"after": torch.Tensor.detach},
-    "black-box": {"before": misleading},
+    "partly masked": {"before": misleading},
     "huge eps": {"before": misleading},
     "randomised": {"before": lambda x: x + 0.02 * torch.randn_like(x)},
     "probabilities": {"after": lambda out: out.softmax(1)},
@@ -193,11 +193,11 @@ def test_the_model_and_the_random_state_are_left_alone(some):
 def test_resuming_repeats_no_work_and_pools_survivors(robust, some, monkeypatch):
     options, batches, attack = {"batch_size": 40, "checks": False}, [], judge.Judge.attack
 
-    def counted(self, stage, x, y):
+    def counted(self, run, x, y):
         if len(batches) == stop_at:
             raise KeyboardInterrupt
         batches.append(len(x))
-        return attack(self, stage, x, y)
+        return attack(self, run, x, y)
 
     monkeypatch.setattr(judge.Judge, "attack", counted)
     stop_at = None
@@ -212,15 +212,12 @@ def test_resuming_repeats_no_work_and_pools_survivors(robust, some, monkeypatch)
     assert batches == all_batches
 
 
-def test_saved_work_is_refused_after_a_change(robust, some):
-    options = {"attacks": "fgsm", "checkpoint": "saved.npz"}
-    quiet(robust, *some, **options)
-    with pytest.raises(InputError, match="the weights changed"):
-        quiet(wrap(convnet()), *some, **options)
-    with pytest.raises(InputError, match="the data changed"):
-        quiet(robust, some[0], some[1][::-1], **options)
-    with pytest.raises(InputError, match="the threat model changed"):
-        quiet(robust, *some, eps=0.2, **options)
+def test_stale_progress_is_discarded(robust, some):
+    (x, y), fresh = some, wrap(convnet())
+    for classifier, labels, eps in [(fresh, y, 0.1), (robust, np.roll(y, 1), 0.1), (robust, y, 0.2)]:
+        quiet(robust, x, y, attacks="fgsm", checkpoint="saved.npz")
+        resumed = quiet(classifier, x, labels, eps=eps, attacks="fgsm", checkpoint="saved.npz")
+        assert resumed.by_class == quiet(classifier, x, labels, eps=eps, attacks="fgsm").by_class
 
 
 @pytest.mark.parametrize(
@@ -246,9 +243,8 @@ def test_the_command_on_a_run_folder(digits_run):
     page = (folder.path / "report.html").read_text()
     assert "APGD-CE + APGD-T" in page and "against the radius" in page
     torch.save(folder.weights() | {"mean": torch.zeros(1, 1, 1)}, folder.path / "model.pt")
-    assert "weights changed" in refusal("evaluate", run, "-n", 60)
     assert "8/255" in refusal("evaluate", run, "--eps", 8)
-    cli("evaluate", run, "-n", 60, "--attacks", "fgsm", "--restart")
+    cli("evaluate", run, "-n", 60, "--attacks", "fgsm")
     assert "5 earlier evaluations are left out" in (folder.path / "report.html").read_text()
 
 

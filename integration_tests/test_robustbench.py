@@ -11,10 +11,10 @@ import pytest
 import torch
 from support import blobs, cli, cli_json, refusal, saved_weights
 
-from art_flat import evaluate, load
+from art_flat import Caveat, evaluate, load
 from art_flat.data import load_data
 from art_flat.data.examples import data_digest
-from art_flat.evaluation import tracks
+from art_flat.evaluation.robustbench import tracks
 from art_flat.evaluation.zoo import import_robustbench
 from art_flat.runs import RunFolder
 
@@ -146,7 +146,7 @@ CAUSES = {
     "track's is 8/255": {"threat": lambda report: report.threat | {"eps": 4 / 255}},
     "track's is 0.5": {"threat": lambda report: report.threat | {"norm": "2"}},
     "not bounded by 0 and 1": {"threat": lambda report: report.threat | {"bounds": None}},
-    "only deterministic models": {"warnings": lambda _: ["The outputs are randomised: ..."]},
+    "only deterministic models": {"warnings": lambda _: [Caveat("randomised", "In any words.")]},
     "not the evaluated": {"clean": lambda report: report.clean - 0.2},
 }
 

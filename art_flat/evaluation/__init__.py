@@ -1,1 +1,6 @@
-"""Attack suites, sanity checks, and submissions to RobustBench."""
+"""Measuring robustness: attacks by name, the judge of what they find, sanity checks, and RobustBench."""
+
+DEFAULT_ATTACKS = ("triage",)
+
+TRIAGE_PASSES = 100
+"""Forward or backward passes an example by which to plan a triage. Smooth models take fewer, and rough ones more."""

@@ -1,52 +1,9 @@
-"""RobustBench, made importable.
+"""Where users find ``import_robustbench``."""
 
-As released it imports ``pkg_resources`` and ``autoattack``, which a fresh install has neither of. This file needs no
-other part of art-flat, so that a submission can be checked in a process without it.
-"""
+from art_flat.evaluation.robustbench.zoo import import_robustbench
 
-import importlib
-import importlib.resources
-import sys
-from types import ModuleType
-from typing import Any
+__all__ = ["import_robustbench", "zoo_advice"]
 
 
-def import_robustbench() -> ModuleType:
-    """Import it with stand-ins for the missing modules, which are taken away again afterwards."""
-    from pyautoattack import AutoAttack
-    from pyautoattack.state import EvaluationState
-
-    class OfficialInterface(AutoAttack):
-        def __init__(self, model: Any, *, log_path: Any = None, **settings: Any) -> None:
-            super().__init__(model, **settings)
-
-        def run_standard_evaluation(self, x: Any, y: Any, bs: int = 250, state_path: Any = None) -> Any:
-            return super().run_standard_evaluation(x, y, batch_size=bs, state_path=state_path)[0]
-
-    def resource_filename(module: str, name: str) -> str:
-        return str(importlib.resources.files(module.partition(".")[0]) / name)
-
-    contents: dict[str, dict[str, Any]] = {
-        "pkg_resources": {"resource_filename": resource_filename},
-        "autoattack": {"AutoAttack": OfficialInterface},
-        "autoattack.state": {"EvaluationState": EvaluationState},
-    }
-    added = [name for name in contents if name not in sys.modules]
-    for name in added:
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name]).update(contents[name])
-    try:
-        return importlib.import_module("robustbench")
-    finally:
-        for name in added:
-            del sys.modules[name]
-
-
-def zoo_advice(robustbench: ModuleType) -> str:
-    """torchattacks' wheel carries a 2022 copy of RobustBench, which may have replaced the real one."""
-    if hasattr(robustbench, "benchmark"):
-        return ""
-    return (
-        " Only the 2022 model zoo is installed, because torchattacks has overwritten RobustBench. "
-        "Run: pip install --force-reinstall --no-deps robustbench"
-    )
+def zoo_advice(_: object) -> str:
+    return ""

@@ -5,15 +5,14 @@ import tempfile
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from art_flat.data.examples import data_digest
 from art_flat.data.loading import default_data_dir
 from art_flat.errors import InputError, refuse
-from art_flat.evaluation.submission import Paper, Submission, module_name
-from art_flat.evaluation.tracks import track_for
+from art_flat.evaluation.robustbench.submission import LOCAL_PATH, Paper, Submission, module_name
+from art_flat.evaluation.robustbench.tracks import track_for
 from art_flat.models.building import Blueprint
 from art_flat.models.definition import architecture_name, definition
 from art_flat.runs.evaluating import held_out
@@ -31,6 +30,8 @@ class Submitted:
     robust: float
     ranking: str | None
     to_do: list[str]
+    copied: list[str]
+    """The user's own source files of which the submission holds a copy."""
 
 
 def submit(
@@ -42,16 +43,19 @@ def submit(
     extra_data: bool | None = None,
     records: str | Path | None = None,
     data: str | None = None,
-    **paper: Any,
+    title: str = "",
+    authors: str = "",
+    link: str = "",
+    venue: str = "arXiv",
 ) -> Submitted:
-    """What ``art-flat submit`` does. ``paper`` takes ``title``, ``authors``, ``link`` and ``venue``.
+    """What ``art-flat submit`` does. ``title``, ``authors``, ``link`` and ``venue`` are those of the paper.
 
     :param draft: Build the folder from whatever evaluation there is, marked as a draft and with no claim.
     :param extra_data: By default true if the run began from other weights, or trained on over 50,000 examples.
     :param records: A clone of RobustBench, or its ``model_info`` folder, to rank against.
     :param data: Where the evaluated data is, if not where the run's own was.
     """
-    run, about = RunFolder.open(run_dir), Paper(**paper)
+    run, about = RunFolder.open(run_dir), Paper(title=title, authors=authors, link=link, venue=venue)
     config, facts, state = run.config(), run.facts(), run.weights()
     name = name or about.identifier(date.today().year)
     folder = Path(out or run.path / ("submission-draft" if draft else "submission"))
@@ -64,15 +68,15 @@ def submit(
     problems = []
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
         problems.append(
-            f"{name!r} is no name for a model. Give --name letters, digits and _, in the form NameYearWord."
+            f"{name!r} is no name for a model. Give `name` letters, digits and _, in the form NameYearWord."
         )
-    if folder.exists():
-        problems.append(f"{folder} already exists. Delete it, or choose another --out.")
+    if folder.exists() or folder.is_symlink():
+        problems.append(f"{folder} already exists. Delete it, or choose another `out`.")
     if not run.evaluations():
         problems.append("The run has no evaluation.")
     elif not candidates:
         problems.append("The tracks are CIFAR-10 (Linf and L2) and CIFAR-100 (Linf), and this run fits none of them.")
-    advice = f"Run: art-flat evaluate {run.path} --attacks autoattack. Or pass --draft for a folder without a claim."
+    advice = f"Run: art-flat evaluate {run.path} --attacks autoattack. For a folder without a claim, pass `draft=True`."
     if not candidates:
         refuse(problems)
     objections, report, track = min(candidates, key=lambda c: (c[1].weights_sha256 != weights, len(c[0]), c[1].robust))
@@ -83,19 +87,22 @@ def submit(
     source = config.changed(data=data) if data else config
     x, y = held_out(source, facts, same_source=not data).subset(slice(report.examples))
     if data_digest(x, torch.from_numpy(y)) != report.data_sha256:
-        raise InputError(f"The evaluation was not made on the data at {source.data}. Name its data with --data.")
+        raise InputError(f"The evaluation was not made on the data at {source.data}. Name its data with `data`.")
     blueprint = Blueprint(config.model, facts.shape, facts.outputs, config.model_settings)
     extra = bool(config.weights) or facts.train_examples > 50_000 if extra_data is None else extra_data
     submission = Submission(name, about, track, architecture_name(blueprint), extra, report, objections, draft)
     ranking = None if draft else track.ranking(Path(records or "."), submission.architecture, report.robust)
     if records and not draft and ranking is None:
         raise InputError(f"{records} has no {track.dataset}/{track.threat} folder of RobustBench records.")
+    if LOCAL_PATH.search(repr(config.model_settings)):
+        raise InputError("The model's settings name a local path, which would be published and work nowhere else.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         staged = Path(scratch) / "submission"
         submission.write(staged, state, definition(blueprint, facts.mean, facts.std, module_name(name)))
         clean = submission.verify(staged, x[:], y)
         staged.rename(folder)
-    to_do = [f"Fill in the paper's {key} (--{key})." for key, value in about if not value]
+    to_do = [f"Fill in the paper's {key} (`{key}`)." for key, value in about if not value]
     to_do += ["Upload the folder, put its link in issue.md, tick the boxes you agree to, and open the issue."]
-    return Submitted(folder, name, draft, clean, report.robust, ranking, [] if draft else to_do)
+    copied = [file] if (file := config.model.rpartition(":")[0]).endswith(".py") else []
+    return Submitted(folder, name, draft, clean, report.robust, ranking, [] if draft else to_do, copied)

@@ -1,11 +1,13 @@
 """The files of a RobustBench submission, and the check that RobustBench can load them."""
 
+import html
 import json
 import re
 import subprocess
 import sys
 import tempfile
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,14 @@ import torch
 from torch import Tensor
 
 from art_flat.errors import InputError
-from art_flat.evaluation.result import Report, threat_text
-from art_flat.evaluation.tracks import Track
+from art_flat.evaluation.result import Report
+from art_flat.evaluation.robustbench.tracks import Track
+from art_flat.evaluation.robustbench.zoo import import_robustbench
 from art_flat.runtime.files import write_text
 from art_flat.settings.options import Options
+
+LOCAL_PATH = re.compile(r"""(?<![^\s'"(\[=,])(?:~?|[A-Za-z]:|\.\.?)[/\\]+(?:[^/\\'"\n,:;()]+[/\\]+)+""")
+"""The folders at the start of a path in some text."""
 
 
 class Paper(Options):
@@ -49,11 +55,12 @@ class Submission:
 
     def write(self, folder: Path, state: dict[str, Tensor], sources: dict[str, str]) -> None:
         place = Path(self.track.dataset) / self.track.threat
+        report = Report.from_dict(_without_paths(self.report.to_dict()))
         texts = {
             f"model_info/{place}/{self.name}.json": json.dumps(self._model_info(), indent=2) + "\n",
             "issue.md": self._issue(),
             "zoo_entry.py": self._zoo_entry(),
-            "evaluation.log": f"{self._banner()}{self.report}\n\n{json.dumps(self.report.to_dict(), indent=2)}\n",
+            "evaluation.log": f"{self._banner()}{report}\n\n{json.dumps(report.to_dict(), indent=2)}\n",
             **({"DRAFT.txt": self._banner()} if self.draft else {}),
             **sources,
         }
@@ -67,6 +74,7 @@ class Submission:
 
     def verify(self, folder: Path, x: np.ndarray, y: np.ndarray) -> float:
         """The clean accuracy that RobustBench's own loader gives in a fresh process. It must be the claimed one."""
+        import_robustbench()  # Here, a damaged installation is told apart from a faulty submission.
         with tempfile.TemporaryDirectory() as scratch:
             np.savez(data := Path(scratch) / "test.npz", x=x, y=y)
             script = Path(__file__).with_name("submission_check.py")
@@ -82,12 +90,11 @@ class Submission:
             )
         return accuracy
 
-    def _banner(self) -> str:
+    def _banner(self, escape: Callable[[str], str] = str) -> str:
         if not self.draft:
             return ""
-        return (
-            "DRAFT: not a leaderboard claim. Do not submit it.\n" + "".join(f"- {o}\n" for o in self.objections) + "\n"
-        )
+        reasons = "".join(f"- {escape(_without_paths(objection))}\n" for objection in self.objections)
+        return f"DRAFT: not a leaderboard claim. Do not submit it.\n{reasons}\n"
 
     def _model_info(self) -> dict[str, Any]:
         def percent(value: float) -> str:
@@ -101,32 +108,34 @@ class Submission:
             "number_forward_passes": 1,
             "dataset": self.track.dataset,
             "venue": self.paper.venue,
-            "architecture": self.architecture,
+            "architecture": _without_paths(self.architecture),
             "eps": self.track.eps,
             "clean_acc": percent(self.report.clean),
             "reported": percent(self.report.robust),
             "autoattack_acc": percent(self.report.by_attack.get("autoattack", 0.0)),
-            **({"footnote": "DRAFT: not a leaderboard claim."} if self.draft else {"unreliable": self._unreliable()}),
+            **(
+                {"footnote": "DRAFT: not a leaderboard claim."}
+                if self.draft
+                else {"unreliable": self.report.unreliable}
+            ),
         }
-
-    def _unreliable(self) -> bool:
-        return any("black-box" in warning for warning in self.report.warnings)
 
     def _issue(self) -> str:
         report, settings = self.report, self.report.settings
-        method = f"{', '.join(map(report.label, report.by_attack))} on {report.examples:,} test images"
-        method += (
-            f", {threat_text(report.threat)} (pyautoattack {settings['versions']['pyautoattack']}, attack passes in "
+        method = (
+            f"{report.attack_label} on {report.examples:,} test images, {report.threat_label} "
+            f"(pyautoattack {settings['versions']['pyautoattack']}, attack passes in {settings['precision']}, "
+            "adversarial examples verified in float32)"
         )
-        method += f"{settings['precision']}, adversarial examples verified in float32)"
+        robust = f"{report.robust:.2%}{' (unreliable: see evaluation.log)' if report.unreliable else ''}"
         paper = {"Paper Title": self.paper.title, "Paper URL": self.paper.link, "Paper authors": self.paper.authors}
         claim = {
-            "Architecture": self.architecture,
+            "Architecture": _without_paths(self.architecture),
             "Dataset": self.track.dataset,
             "Threat Model": self.track.threat,
             "eps": self.track.eps,
             "Clean accuracy": "no claim" if self.draft else f"{report.clean:.2%}",
-            "Robust accuracy": "no claim" if self.draft else f"{report.robust:.2%}",
+            "Robust accuracy": "no claim" if self.draft else robust,
             "Additional data": str(self.extra_data).lower(),
             "Evaluation method": method,
             "Checkpoint and code": "(link to this folder once it is uploaded)",
@@ -138,10 +147,10 @@ class Submission:
         ]
         return "\n".join(
             [
-                f"{self._banner()}Issue title: [New Model] {self.name}\n\n# Paper Information\n",
-                *(f"- **{key}**: {_plain(value)}" for key, value in paper.items()),
+                f"{self._banner(_markdown)}Issue title: [New Model] {self.name}\n\n# Paper Information\n",
+                *(f"- **{key}**: {_markdown(value)}" for key, value in paper.items()),
                 "\n# Leaderboard Claim(s)\n\n## Model 1\n",
-                *(f"- **{key}**: {_plain(value)}" for key, value in claim.items()),
+                *(f"- **{key}**: {_markdown(value)}" for key, value in claim.items()),
                 "\n# Model Zoo:\n",
                 *(f"- [{'x' if 'architecture' in box else ' '}] {box}" for box in boxes),
                 "",
@@ -160,5 +169,17 @@ def module_name(name: str) -> str:
     return f"{name.lower().replace('-', '_')}_model"
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.split()).replace("<", "&lt;")
+def _markdown(text: str) -> str:
+    """One line that Markdown shows as it is written. A web address on its own stays a link."""
+    if re.fullmatch(r"https?://[^\s<>]+", text):
+        return f"<{text}>"
+    return re.sub(r"[\\`*_\[\]#!|~$]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
+def _without_paths(value: Any) -> Any:
+    """Plain values, with each path in their text cut down to the file's name."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return LOCAL_PATH.sub("", value) if isinstance(value, str) else value

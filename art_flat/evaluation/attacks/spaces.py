@@ -22,7 +22,7 @@ class UnitSpace:
 
     @staticmethod
     def suits(threat: Threat) -> bool:
-        if threat.low is None or threat.high is None:
+        if threat.low is None or threat.high is None or threat.restrictions is not None:
             return False
         return all(value.ndim == 0 and bool(value.isfinite()) for value in (threat.eps, threat.low, threat.high))
 
@@ -37,8 +37,8 @@ class UnitSpace:
 class OffsetSpace:
     """Each example's own perturbation, in radii, laid out on a square grey image.
 
-    It serves radii and bounds by feature, fixed features, unbounded inputs and tables. A call must hold the whole
-    batch in order, or say which ``rows`` of it.
+    It serves radii and bounds by feature, fixed features, limits, unbounded inputs and tables. A call must hold the
+    whole batch in order, or say which ``rows`` of it.
     """
 
     eps = 0.25
@@ -52,9 +52,9 @@ class OffsetSpace:
     def raw(self, unit: Tensor, rows: Tensor | None = None) -> Tensor:
         x = self.x if rows is None else self.x[rows]
         offset = unit[:, 0, : self.side, : self.side].flatten(1)[:, : x[0].numel()].reshape(x.shape)
-        point = x + (offset - 0.5) / self.eps * self.threat.eps
+        point = x + (offset - 0.5) / self.eps * self.threat.radii(x)
         # The gradient passes straight through the bounds, so that an attack can come back from beyond them.
-        return self.threat.clip(point.detach()) + (point - point.detach())
+        return self.threat.clipping(x)(point.detach()) + (point - point.detach())
 
     def __call__(self, unit: Tensor, rows: Tensor | None = None) -> Tensor:
         return self.net.scores(self.net(self.raw(unit, rows)))

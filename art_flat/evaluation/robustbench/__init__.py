@@ -1,0 +1,1 @@
+"""RobustBench: its model zoo, its tracks, and submissions to its leaderboard."""
