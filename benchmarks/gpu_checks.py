@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,23 +47,21 @@ def checks(data: str, out: Path) -> dict[str, Check]:
     def script(name: str, goal: str, minutes: float, arguments: str) -> dict[str, Check]:
         return {name: Check(goal, f"{scripts}/{arguments}", minutes)}
 
-    found = {"tests": Check("no failures", f"-m pytest -q -n 0 {tests}", 5)}
+    # Those down to flat-paper take about twenty minutes, and settle the most.
+    found = {"tests": Check("no failures", f"-m pytest -q -n 0 {tests}", 3)}
+    found |= fit("cifar10", "120 s of training, 80% clean", 3.5) | evaluate("cifar10", "50% robust", "triage")
+    for method in ("fgsm", "flat", "pgd"):
+        goal = "4× the faster torchattacks loop, and 1.5× its memory at most"
+        found |= script(f"speed-{method}", goal, 2, f"speed.py --methods {method} --epochs 1")
+    found |= fit("collapse", "PGD accuracy near 0", 1, f"{wide} --guard none")
+    found |= fit("collapse-guarded", "PGD accuracy of 25% or more", 2, wide)
+    found |= fit("flat-paper", "81.5% clean and 47.5% PGD in under 240 s", 4)
+    found |= evaluate("cifar10", "50% robust, and within 0.5 points of triage", "apgd")
     found |= fit("cifar10-quick", "20 s of training, 77% clean", 1) | evaluate("cifar10-quick", "43.5% robust", "apgd")
-    found |= fit("cifar10", "120 s of training, 80% clean", 3.5) | evaluate("cifar10", "50% robust", "apgd")
-    for method in ("fgsm", "flat", "pgd", "trades"):
-        goal = "4× torchattacks, 1.5× its memory at most; FGSM 5× ART"
-        found |= script(f"speed-{method}", goal, 2.5, f"speed.py --methods {method}")
-    found |= fit("flat-paper", "81.5% clean and 47.5% PGD in under 240 s", 5)
-    found |= fit("collapse", "PGD accuracy near 0", 1.5, f"{wide} --guard none")
-    found |= fit("collapse-guarded", "PGD accuracy of 25% or more", 3, wide)
     found |= script("autoattack-speed", "2× as fast, within 0.3 points", 6, f"autoattack.py --run {runs}/cifar10")
     healthy = f"guard_cost.py --data {data} --model resnet18 --limit 50000 --eps 0.008"
     found |= script("guard-cost", "5% at most", 6, healthy)
     found |= script("methods", "no ratio above 1.25", 4, "methods.py")
-    found |= script("breadth-start-up", "no ratio below 1", 2, "breadth.py --parts start-up --repeats 1")
-    for model, part in product(("mlp", "cnn", "resnet18", "wrn-28-10", "resnet50"), ("python", "command")):
-        arguments = f"breadth.py --models {model} --parts {part} --repeats 1"
-        found |= script(f"breadth-{model}-{part}", "no ratio below 1", 6, arguments)
     found |= evaluate("cifar10", "50% robust", "autoattack")
     found |= fit("cifar10-best", "480 s of training, 82% clean", 9) | evaluate("cifar10-best", "52.5% robust", "apgd")
     return found | {"table1": Check("the paper's figures, in brackets", table, 3, resumes=True)}

@@ -1,83 +1,93 @@
-"""Seconds an epoch, once warm: ours beside ART's trainers and a plain torchattacks loop, on the same model and data."""
+"""An epoch, once warm: ours beside a torchattacks loop on the same model and data, each in a process of its own.
 
-import io
+The peer is the faster of the loop's plain and channels-last forms. On a CPU it is given in float32, and again under
+bfloat16 autocast; on a GPU, again in float16. Memory is our peak over the faster float32 peer's.
+"""
+
+import resource
+import warnings
 from collections.abc import Callable
-from contextlib import redirect_stderr
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
-from common import DEVICE, MODELS, arguments, build, header, random_data, row, timed
-from peers import EPS, art_fit, torchattacks_fit
+from common import DEVICE, arguments, header, random_data, row, timed
+from peers import EPS, torchattacks_fit
+from torch import Tensor, nn
 
 from art_flat import FastAdversarialTrainer
+from art_flat.interop.classifier import classifier_for
+from art_flat.models.architectures import mlp, resnet18
+
+SHAPE, GPU = (3, 32, 32), DEVICE == "cuda"
 
 
-def measured(work: Callable[[], float]) -> tuple[float, float]:
-    """Seconds, and on a GPU the peak memory in MiB."""
-    if DEVICE == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    with redirect_stderr(io.StringIO()):
-        seconds = work()
-    return seconds, torch.cuda.max_memory_reserved() / 2**20 if DEVICE == "cuda" else 0.0
+class Transformer(nn.Module):
+    """Four layers of width 192, on patches of 4×4 pixels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches, self.places = nn.Conv2d(3, 192, 4, 4), nn.Parameter(torch.zeros(64, 192))
+        layer = nn.TransformerEncoderLayer(192, 3, 768, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.layers, self.head = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False), nn.Linear(192, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.layers(self.patches(x).flatten(2).mT + self.places).mean(1))
+
+
+def vgg() -> nn.Module:
+    from torchvision.models import vgg11_bn
+
+    return nn.Sequential(vgg11_bn().features, nn.Flatten(), nn.Linear(512, 10))
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {
+    "resnet18": (lambda: resnet18(SHAPE, 10), 1),
+    "transformer": (Transformer, 2),
+    "wide-mlp": (lambda: mlp(SHAPE, 10, width=2048), 12),
+    "vgg11": (vgg, 2),
+}
+"""Each network, and how many batches make an epoch of FGSM on a CPU. Nothing was tuned on the last."""
+
+
+def measure(model: str, methods: list[str], contender: str, size: int, epochs: int, threads: int) -> list[tuple]:
+    """For each method, the seconds of the fastest epoch after the first, and the peak memory so far."""
+    torch.set_num_threads(threads)
+    warnings.simplefilter("ignore")
+    make, batches = MODELS[model]
+    found = []
+    for method in methods:
+        x, y = random_data(size * (100 if GPU else max(1, batches // 3) if method == "pgd" else batches), SHAPE)
+        net = make().to(DEVICE)
+        optimizer = torch.optim.SGD(net.parameters(), 0.001, momentum=0.9)
+        classifier = classifier_for(net, SHAPE, 10, bounds=(0.0, 1.0), optimizer=optimizer)
+        if contender == "ours":
+            trainer = FastAdversarialTrainer(classifier, method, eps=EPS, guard=None, compile=GPU, verbose=False)
+            trainer.fit(x, y, size, 1 + epochs)
+            seconds = [record["seconds"] for record in trainer.history]
+        else:
+            fit = torchattacks_fit(method, classifier, channels_last="last" in contender, half="half" in contender)
+            seconds = [timed(lambda fit=fit, x=x, y=y: fit(x, y, size)) for _ in range(1 + epochs)]
+        memory = torch.cuda.max_memory_reserved() if GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        found.append((min(seconds[1:]), memory, len(x)))
+    return found
 
 
 def main() -> None:
-    gpu = DEVICE == "cuda"
-    options = arguments(
-        __doc__,
-        models=["resnet18"] if gpu else ["cnn", "resnet18"],
-        methods=["fgsm", "fast", "flat", "pgd", "trades"],
-        batch_size=128,
-        batches=0,
-        repeats=1 if gpu else 3,
-    )
-    size = options.batch_size
-    header(
-        "Model",
-        "Method",
-        "Examples",
-        "art-flat",
-        "ART",
-        "Ratio",
-        "torchattacks",
-        "Tuned",
-        "Ratio",
-        *["Memory ratio"] * gpu,
-    )
+    # The methods are in order of memory, because a process's peak cannot be reset.
+    models = ["resnet18"] if GPU else list(MODELS)
+    options = arguments(__doc__, models=models, methods=["fgsm", "pgd", "flat"], batch_size=128, epochs=2)
+    header("Model", "Method", "Examples", "art-flat", "Peer", "Ratio", "Peer in half precision", "Ratio", "Memory")
     for model in options.models:
-        for method in options.methods:
-            heavy = method in ("pgd", "trades")
-            batches = options.batches or (40 if gpu else (12 if heavy else 50) if model in ("mlp", "cnn") else 1)
-            x, y = random_data(batches * size, MODELS[model])
-            fresh = partial(build, model, MODELS[model])
-
-            def ours(method: str = method, fresh: Callable = fresh, x: object = x, y: object = y) -> float:
-                trainer = FastAdversarialTrainer(fresh(), method, eps=EPS, guard=None, compile=gpu, verbose=False)
-                trainer.fit(x, y, size, 2)
-                return trainer.history[-1]["seconds"]
-
-            def theirs(make: Callable, fresh: Callable = fresh, x: object = x, y: object = y) -> float:
-                fit = make(fresh())
-                fit(x[:size], y[:size], size, 1)
-                return timed(lambda: fit(x, y, size, 1))
-
-            runs = {"ours": ours}
-            if method != "flat":
-                runs["art"] = partial(theirs, partial(art_fit, method))
-            if method in ("fgsm", "flat", "pgd"):
-                runs |= {
-                    key: partial(theirs, partial(torchattacks_fit, method, tuned=key == "tuned"))
-                    for key in ("plain", "tuned")
-                }
-            rounds = [{name: measured(run) for name, run in runs.items()} for _ in range(options.repeats)]
-            best = {name: min(found[name] for found in rounds) for name in runs}
-            own, own_memory = best["ours"]
-            cells = [model, method, len(x), own, *([best["art"][0], best["art"][0] / own] if "art" in best else "––")]
-            if "plain" in best:
-                faster, memory = min(best["plain"], best["tuned"])
-                cells += [best["plain"][0], best["tuned"][0], faster / own, *([own_memory / memory] if gpu else [])]
-            row(cells if "plain" in best else [*cells, *"–" * (3 + gpu)])
+        layouts = ["plain"] if model == "wide-mlp" else ["plain", "last"]
+        results = {}
+        for contender in ["ours", *layouts, f"half {layouts[-1]}"]:
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                job = (model, options.methods, contender, options.batch_size, options.epochs, options.threads)
+                results[contender] = fresh.submit(measure, *job).result()
+        for method, (own, memory, examples), *peers, (half, *_) in zip(options.methods, *results.values(), strict=True):
+            peer, peer_memory, _ = min(peers)
+            row([model, method, examples, own, peer, peer / own, half, half / own, memory / peer_memory])
 
 
 if __name__ == "__main__":
