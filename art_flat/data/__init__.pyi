@@ -1,4 +1,4 @@
 from .augment import Augment as Augment
-from .images import read_image as read_image
 from .loading import load_data as load_data
+from .pixels import read_image as read_image
 from .splits import Data as Data

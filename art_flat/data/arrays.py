@@ -1,121 +1,109 @@
-"""Data from ``.npz`` and ``.npy`` files. Large arrays stay on disk, and nothing is unpickled."""
+"""Data from named arrays, such as the members of an ``.npz`` file."""
 
-import shutil
-import struct
-import tempfile
-import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 import torch
 
 from art_flat.core.scale import outside_bounds
 from art_flat.core.threat import Threat
+from art_flat.data.array_files import open_arrays
+from art_flat.data.classes import number_classes
 from art_flat.data.examples import Examples
-from art_flat.data.splits import Found, Split, number_classes
-from art_flat.errors import InputError, refuse
+from art_flat.data.reading import RawData, Reading, Split
+from art_flat.data.spellings import part_named, split_named
+from art_flat.errors import Caveat, InputError, refuse
+from art_flat.settings.names import listed, name_key
 
-_IN_MEMORY_BYTES = 1 << 24
-_SPLITS = {"train": ("train", ""), "test": ("test",), "validation": ("val", "valid", "validation")}
-
-
-def holds_arrays(folder: Path) -> bool:
-    return any(path.suffix.lower() == ".npy" for path in folder.iterdir())
+_CLASS_NAMES = ("classes", "class names", "label names", "target names")
+_FORMAT_1_SUFFIXES = ("train", "", "test", "val", "valid", "validation")
 
 
-def read_arrays(path: Path, labels: str | None, scratch: Path) -> Found:
-    """An ``.npz``; a folder of ``.npy`` files named as its members would be; or one ``.npy`` with one for labels."""
-    arrays = _open_all(path, labels, scratch)
-    pairs = {}
-    for split, suffixes in _SPLITS.items():
-        for suffix in suffixes:
-            x, y = (arrays.get(f"{part}_{suffix}".strip("_"), arrays.get(f"{suffix}_{part}")) for part in "xy")
-            if (x is None) != (y is None):
-                raise InputError(
-                    f"{path} has inputs or labels for the {split} split, but not both: {', '.join(arrays)}."
-                )
-            if x is not None and y is not None and split not in pairs:
-                pairs[split] = x, _flat_labels(y, len(x), split)
-    if "train" not in pairs:
-        raise InputError(f"{path} must hold x_train and y_train (or x and y); it has {', '.join(arrays) or 'nothing'}.")
-    indices, classes = number_classes(*(y for _, y in pairs.values()))
-    splits = {name: Split(_examples(x), y) for (name, (x, _)), y in zip(pairs.items(), indices, strict=True)}
-    found = Found(splits["train"], classes, splits.get("test"), splits.get("validation"))
-    if len(found.train.x.shape) != 4:
-        return found
-    divisor, found.bounds = _pixel_range([split.x for split in splits.values()], found.notes)
-    for name, part in splits.items():
-        setattr(found, name, Split(replace(part.x, divisor=divisor), part.y))
-    return found
+def read_arrays(path: Path, reading: Reading) -> RawData:
+    arrays = open_arrays(path, reading.label, reading.folder)
+    return from_arrays(_format_1_arrays(arrays) if reading.format_1 else arrays, str(path), reading)
 
 
-def _open_all(path: Path, labels: str | None, scratch: Path) -> dict[str, np.ndarray]:
-    if path.is_dir():
-        return {file.stem.lower(): _open_npy(file) for file in sorted(path.iterdir()) if _is_npy(file.name)}
-    if _is_npy(path.name):
-        if labels is None or not Path(labels).is_file():
-            raise InputError(f"{path} holds inputs only. Name the .npy file of labels with --label.")
-        return {"x": _open_npy(path), "y": _open_npy(Path(labels))}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if _is_npy(Path(member.filename).name)]
-            return {Path(m.filename).stem.lower(): _open_member(path, archive, m, scratch) for m in members}
-    except (zipfile.BadZipFile, ValueError, EOFError, OSError) as error:
-        raise _unreadable(path, error) from error
+def from_arrays(arrays: dict[str, np.ndarray], source: str, reading: Reading) -> RawData:
+    """Inputs and labels are known by their names, such as ``x_train``, ``test_images`` or ``y``."""
+    notes: list[str] = []
+    names = next((array for key, array in arrays.items() if name_key(key) in _CLASS_NAMES), None)
+    pairs = _pairs({key: array for key, array in arrays.items() if array is not names}, source, notes)
+    labels = [_flat_labels(y, len(x), split) for split, (x, y) in pairs.items()]
+    indices, classes = number_classes(labels, notes, format_1=reading.format_1)
+    if names is not None and all(map(str.isdecimal, classes)):
+        if names.ndim != 1 or int(classes[-1]) >= len(names):
+            raise InputError(f"{source} has {names.size} class names, but its labels run up to {classes[-1]}.")
+        indices, classes = [np.array(classes, dtype=np.int64)[y] for y in indices], names.astype(str).tolist()
+    as_given = reading.as_given and all(x.dtype != np.uint8 for x, _ in pairs.values())
+    splits = {name: Split(_examples(x, as_given), y) for (name, (x, _)), y in zip(pairs.items(), indices, strict=True)}
+    raw = RawData.of(splits, classes, notes=notes)
+    if len(raw.train.x.shape) == 2:
+        refuse(outside_bounds(Threat(torch.zeros(())), *raw.train.x.extremes))
+        notes += _row_numbers(raw.train.x)
+        return raw
+    if len(raw.train.x.shape) != 4 and not as_given:
+        return raw
+    divisor, bounds = _pixel_range([split.x for split in splits.values()], notes, as_given)
+    return raw.changed(lambda split: Split(replace(split.x, divisor=divisor), split.y), bounds=bounds)
 
 
-def _is_npy(name: str) -> bool:
-    return name.lower().endswith(".npy") and not name.startswith(".")
-
-
-def _unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is damaged, or holds Python objects, which are never unpickled: {error}")
-
-
-def _open_npy(path: Path) -> np.ndarray:
-    try:
-        return np.load(path, mmap_mode="r" if path.stat().st_size > _IN_MEMORY_BYTES else None, allow_pickle=False)
-    except (ValueError, EOFError, OSError) as error:
-        raise _unreadable(path, error) from error
-
-
-def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) -> np.ndarray:
-    """NumPy cannot map an archive's member, so a large one is mapped where it lies, or unpacked if compressed."""
-    with archive.open(member) as content:
-        if member.file_size <= _IN_MEMORY_BYTES:
-            return np.lib.format.read_array(content, allow_pickle=False)
-        if member.compress_type != zipfile.ZIP_STORED:
-            with scratch_file(scratch, member.file_size) as unpacked:
-                shutil.copyfileobj(content, unpacked)
-                unpacked.seek(0)
-                return _mapped(unpacked)
-    with path.open("rb") as file:
-        file.seek(member.header_offset + 26)
-        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-        return _mapped(file)
-
-
-def _mapped(file: IO[bytes]) -> np.ndarray:
-    header: Any = np.lib.format.read_array_header_2_0
-    if np.lib.format.read_magic(file) == (1, 0):
-        header = np.lib.format.read_array_header_1_0
-    shape, fortran, dtype = header(file)
-    if dtype.hasobject:
-        raise ValueError("an array has dtype object")
-    return np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C")
-
-
-def scratch_file(folder: Path, size: int) -> IO[bytes]:
-    """A nameless file, which the system removes however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if size > 0.9 * shutil.disk_usage(folder).free:
+def _pairs(arrays: dict[str, np.ndarray], source: str, notes: list[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each split's inputs and labels. An array that may be another split is never passed over."""
+    if set(arrays) == {"arr_0", "arr_1"}:  # np.savez(path, x, y)
+        arrays = {"x": arrays["arr_0"], "y": arrays["arr_1"]}
+    keys: dict[tuple[str, str], str] = {}
+    for key in arrays:
+        if (part := part_named(key)) and (other := keys.setdefault((split_named(key) or "train", part), key)) != key:
+            raise InputError(f"{source} has both {other} and {key}, which mean the same. Keep one.")
+    splits = [split for split in ("train", "test", "validation") if (split, "x") in keys or (split, "y") in keys]
+    if not splits or (len(splits) > 1 and "train" not in splits):
+        raise InputError(f"{source} must hold x_train and y_train (or x and y); it has {listed(arrays) or 'nothing'}.")
+    refuse(
+        f"{source} has inputs or labels for the {split} split, but not both: {listed(arrays)}."
+        for split in splits
+        if (split, "x") not in keys or (split, "y") not in keys
+    )
+    pairs = {split: (arrays[keys[split, "x"]], arrays[keys[split, "y"]]) for split in splits}
+    refuse(
+        f"{source} has no examples in {key}." for key in keys.values() if not arrays[key].ndim or not arrays[key].size
+    )
+    unused = [key for key in arrays if key not in keys.values()]
+    shape = pairs[splits[0]][0].shape[1:]
+    like_inputs = [key for key in unused if arrays[key].shape[1:] == shape and len(np.atleast_1d(arrays[key])) > 1]
+    if doubtful := like_inputs or [key for key in unused if len(splits) == 1 and split_named(key)]:
         raise InputError(
-            f"Unpacking the data needs {size / 1e9:.1f} GB of scratch space, which {folder} lacks. "
-            "Point --data-dir at a larger disk, or use a smaller --image-size."
+            f"{source} has {listed(doubtful)}, which may be a split of the data. Name the splits x_train, x_test "
+            "and x_val, with y_train and so on, and remove any others."
         )
-    return tempfile.TemporaryFile(dir=folder)
+    if unused:
+        notes.append(
+            Caveat("skipped-files", f"These arrays are neither inputs nor labels, and are not used: {listed(unused)}.")
+        )
+    return pairs
+
+
+def _format_1_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The first of the spellings that format 1 knew, for each split; it passed over the rest."""
+    lower = {key.lower(): array for key, array in arrays.items()}
+    chosen: dict[str, np.ndarray] = {}
+    for suffix in _FORMAT_1_SUFFIXES:
+        for part in "xy":
+            if (array := lower.get(f"{part}_{suffix}".strip("_"), lower.get(f"{suffix}_{part}"))) is not None:
+                chosen.setdefault(f"{part}_{split_named(suffix) or 'train'}", array)
+    return chosen if "x_train" in chosen else arrays
+
+
+def _row_numbers(x: Examples) -> list[str]:
+    """An array's columns have no names and the model must take them all, so a counter can only be pointed out."""
+    low, high = (values.numpy() for values in x.extremes)
+    suspects = np.flatnonzero((high - low + 1 == len(x)) & (len(x) >= 20))
+    counters = [column for column in suspects if len(np.unique(x.store[:, column])) == len(x)]
+    message = (
+        f"Column {listed(counters)} of the inputs, counting from 0, numbers the rows. Remove it: it is no feature."
+    )
+    return [Caveat("identifier", message)] if counters else []
 
 
 def _flat_labels(y: np.ndarray, count: int, split: str) -> np.ndarray:
@@ -127,8 +115,8 @@ def _flat_labels(y: np.ndarray, count: int, split: str) -> np.ndarray:
     return y.reshape(-1)
 
 
-def _examples(x: np.ndarray) -> Examples:
-    if x.ndim == 3:
+def _examples(x: np.ndarray, as_given: bool) -> Examples:
+    if x.ndim == 3 and not as_given:
         return Examples.of(x[:, None])
     if x.ndim != 4:
         return Examples.of(x)
@@ -139,7 +127,7 @@ def _examples(x: np.ndarray) -> Examples:
     return Examples.of(x, channels_last=last < first if min(first, last) <= 4 else first == x.shape[2] != last)
 
 
-def _pixel_range(parts: list[Examples], notes: list[str]) -> tuple[float, tuple[float, float] | None]:
+def _pixel_range(parts: list[Examples], notes: list[str], as_given: bool) -> tuple[float, tuple[float, float] | None]:
     """The divisor that brings 8-bit images to 0..1 however they are stored, and the bounds after it."""
     train = parts[0]
     if len({part.store.dtype == np.uint8 for part in parts}) > 1:
@@ -149,9 +137,11 @@ def _pixel_range(parts: list[Examples], notes: list[str]) -> tuple[float, tuple[
     if low >= 0 and high <= 1:
         return 1.0, (0.0, 1.0)
     if train.store.dtype == np.uint8 or (low >= 0 and 127 < high <= 255):
-        notes.append("Pixel values in 0..255 were divided by 255, so the model and eps work in 0..1.")
+        if as_given:
+            return 1.0, (0.0, 255.0)
+        notes.append("Pixel values in 0..255 were divided by 255, so the model and `eps` work in 0..1.")
         return 255.0, (0.0, 1.0)
     if low >= -1 and high <= 1:
         return 1.0, (-1.0, 1.0)
-    notes.append(f"Inputs run from {low:g} to {high:g} and are taken as unbounded; --bounds sets limits.")
+    notes.append(f"Inputs run from {low:g} to {high:g} and are taken as unbounded; `bounds` sets limits.")
     return 1.0, None

@@ -12,6 +12,7 @@ from torch import Tensor
 from art_flat.core.criterion import probabilities
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.examples import Examples, data_digest
+from art_flat.data.reading import Reading
 from art_flat.data.sources import Batch, Layout, Source, prefetched
 from art_flat.errors import InputError
 
@@ -73,21 +74,21 @@ def with_extra(source: Source, extra_data: Any, share: float, expected: Expected
         return source
     if not 0 < share < 1:
         raise InputError(f"`extra_share` must lie between 0 and 1, not {share}.")
-    pair = _read(extra_data, expected) if isinstance(extra_data, str | Path) else as_pair(extra_data)
+    pair = _read(extra_data) if isinstance(extra_data, str | Path) else as_pair(extra_data)
     x, y = expected.read(*pair, role="`extra_data`")
     own, other = (float(extremes[1].max() - extremes[0].min()) for extremes in (source.extremes, x.extremes))
     if len(expected.shape) == 3 and max(own, other) > 100 * min(own, other) > 0:
         raise InputError(
-            f"The values of `extra_data` span {other:g}, and those of the training data {own:g}. Bring them to one scale."
+            f"The values of `extra_data` span {other:g}, and those of the training data {own:g}. Use one scale."
         )
     return MixedSource(source, x, y, share, expected.classes, layout)
 
 
-def _read(path: str | Path, expected: Expected) -> tuple[Examples, np.ndarray]:
+def _read(path: str | Path) -> tuple[Examples, np.ndarray]:
     from art_flat.data.loading import read_source  # Trainers without extra data do without the image readers.
 
-    source = read_source(path)
+    source = read_source(path, Reading())
     if not all(name.isdecimal() for name in source.classes):
         raise InputError(f"The labels in {path} are names, and a classifier knows only class numbers. Number them.")
-    x, y = source.train
+    x, y = source.encoded().train
     return x, np.array(source.classes, dtype=np.int64)[y]

@@ -1,4 +1,4 @@
-"""Data from a folder of images, with a subfolder for each class."""
+"""Image files as an array of one size."""
 
 import os
 import threading
@@ -8,46 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
-from art_flat.data.arrays import scratch_file
+from art_flat.data.array_files import scratch_file
 from art_flat.data.examples import Examples
-from art_flat.data.splits import Found, Split, number_classes, stratified_order
+from art_flat.data.pixels import common_white_level, decode, opened
+from art_flat.data.reading import Reading
 from art_flat.errors import InputError
 
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
-_ROLES = {
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-}
-
-
-def read_image(path: str | Path, size: tuple[int, int]) -> np.ndarray:
-    """An image as training sees it: upright, RGB over white, scaled and cropped to (height, width); uint8 HWC."""
-    try:
-        with Image.open(path) as opened:
-            opened.draft(None, (2 * max(size),) * 2)
-            ImageOps.exif_transpose(opened, in_place=True)
-            image: Image.Image = opened
-            if image.mode.startswith("I"):
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB")
-            if image.size != size[::-1]:
-                image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
-            return np.asarray(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise _corrupt(path, error) from error
-
-
-def _corrupt(path: str | Path, error: Exception) -> InputError:
-    return InputError(f"{path} cannot be read as an image ({error}). Remove or replace it.")
+LARGEST_SIDE = 4096
+_LARGEST_ENLARGED_SIDE = 1024
 
 
 class ImageFiles:
@@ -55,10 +25,12 @@ class ImageFiles:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, paths: list[str], size: tuple[int, int], scratch: Path) -> None:
-        self.paths, self.size = paths, size
+    def __init__(self, paths: list[str], size: tuple[int, int], reading: Reading) -> None:
+        self.paths, self.size, self.reading = paths, size, reading
         self.shape = (len(paths), *size, 3)
-        self._file: Any = scratch_file(scratch, int(np.prod(self.shape)))
+        self.white_level = 65535.0 if reading.format_1 else reading.white_level
+        """Unless given, it is known once an image of floats or of over 8 bits has been read."""
+        self._file: Any = scratch_file(reading.folder, int(np.prod(self.shape)))
         weakref.finalize(self, self._file.close)
         self._decoded = np.zeros(len(paths), dtype=bool)
         self._lock = threading.Lock()
@@ -77,69 +49,49 @@ class ImageFiles:
     def _fill(self, image: np.ndarray, row: int) -> None:
         known = self._decoded[row]
         if not known:
-            image[:] = read_image(self.paths[row], self.size)
+            image[:] = decode(self.paths[row], self.size, self.reading.framing, self._white, not self.reading.format_1)
         with self._lock:
             self._file.seek(row * image.size)
             (self._file.readinto if known else self._file.write)(image.data)
             self._decoded[row] = True
 
+    def _white(self) -> float:
+        with self._lock:
+            self.white_level = self.white_level or common_white_level(self.paths)
+            return self.white_level
 
-def read_folder(root: Path, size: tuple[int, int] | None, usual_side: int, scratch: Path) -> Found:
-    """Without a size, images that share one keep it if it is at most ``usual_side``; others are brought to that."""
-    folders = _subfolders(root)
-    parts = {_ROLES[folder.name.lower()]: folder for folder in folders if folder.name.lower() in _ROLES}
-    # "train" may be one class among others, such as "bus"; then it holds images and no class folders.
-    if "train" not in parts or not _subfolders(parts["train"]):
-        parts = {"train": root}
-    notes = []
-    if "validation" in parts and "test" not in parts:
-        parts["test"] = parts.pop("validation")
-        notes.append(f"{parts['test'].name}/ is the test split; validation examples are held out of the training set.")
-    listed = {role: _labelled_files(folder) for role, folder in parts.items()}
-    labels, classes = number_classes(*(np.array(names) for _, names in listed.values()))
-    indices = dict(zip(listed, labels, strict=True))
-    if untrained := sorted(set(range(len(classes))) - set(indices["train"].tolist())):
-        raise InputError(f"These classes have no training images: {', '.join(classes[index] for index in untrained)}.")
-    size = size or _common_size(listed["train"][0], usual_side)
+
+def image_examples(paths: list[str], sized_by: list[str], reading: Reading, notes: list[str]) -> Examples:
+    """The images at the size that was asked for, or else at one that suits those of ``sized_by``."""
+    if reading.size is not None and reading.run_size is None:
+        _check_size(reading.size, sized_by)
+    size = reading.size or reading.run_size or _common_size(sized_by, reading)
     notes.append(f"Images are read as RGB in 0..1, scaled and centre-cropped to {size[0]}×{size[1]}.")
-    splits = {}
-    for role, (paths, _) in listed.items():
-        x = Examples(ImageFiles(paths, size, scratch), np.arange(len(paths)), 255.0, channels_last=True)
-        split = Split(x, indices[role])
-        splits[role] = split if role == "train" else split.subset(stratified_order(split.y))
-    return Found(splits["train"], classes, splits.get("test"), splits.get("validation"), (0.0, 1.0), notes=notes)
+    return Examples(ImageFiles(paths, size, reading), np.arange(len(paths)), 255.0, channels_last=True)
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _hidden(path.name))
-
-
-def _labelled_files(folder: Path) -> tuple[list[str], list[str]]:
-    paths, names = [], []
-    for class_folder in _subfolders(folder):
-        for parent, children, files in os.walk(class_folder):
-            children[:] = sorted(child for child in children if not _hidden(child))
-            for file in sorted(files):
-                if not _hidden(file) and "." + file.rpartition(".")[2].lower() in _SUFFIXES:
-                    paths.append(f"{parent}{os.sep}{file}")
-                    names.append(class_folder.name)
-    if not paths:
-        raise InputError(f"{folder} has no class folders with images. Lay them out as {folder.name}/CLASS/image.png.")
-    return paths, names
-
-
-def _common_size(paths: list[str], usual_side: int) -> tuple[int, int]:
+def _sizes(paths: list[str], upright_up_to: int) -> set[tuple[int, int]]:
+    """The widths and heights of a sample. Turning an image upright decodes it, so large ones are not turned."""
     sizes = set()
     for path in paths[:: max(1, len(paths) // 200)]:
-        try:
-            with Image.open(path) as image:
-                sizes.add(ImageOps.exif_transpose(image).size if max(image.size) <= usual_side else image.size)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise _corrupt(path, error) from error
-    side = min(usual_side, max(map(max, sizes)))
+        with opened(path) as image:
+            sizes.add(ImageOps.exif_transpose(image).size if max(image.size) <= upright_up_to else image.size)
+    return sizes
+
+
+def _common_size(paths: list[str], reading: Reading) -> tuple[int, int]:
+    """Images that share a size keep it if it is at most the usual one; others are brought to that."""
+    usual = reading.usual_side if reading.framing is None else min(reading.framing.crop)
+    sizes = _sizes(paths, usual)
+    side = min(usual, max(map(max, sizes)))
     (width, height), *others = sizes
-    return (height, width) if not others and max(height, width) == side else (side, side)
+    if not others and max(height, width) == side:
+        return height, width
+    return (side, side) if reading.framing is None else reading.framing.crop
+
+
+def _check_size(size: tuple[int, int], paths: list[str]) -> None:
+    if min(size) < 1 or max(size) > LARGEST_SIDE:
+        raise InputError(f"`image_size` must lie between 1 and {LARGEST_SIDE}, not {size[0]}×{size[1]}.")
+    if max(size) > _LARGEST_ENLARGED_SIDE and max(size) > (own := max(map(max, _sizes(paths, 0)))):
+        raise InputError(f"`image_size` is {max(size)}, and the images are {own} pixels across at most. Lower it.")

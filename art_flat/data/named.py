@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from art_flat.data.examples import Examples
-from art_flat.data.splits import Found, Split
+from art_flat.data.reading import RawData, Split
 from art_flat.errors import InputError
 
 _TORCHVISION = {
@@ -17,6 +18,7 @@ _TORCHVISION = {
     "cifar100": "CIFAR100",
     "svhn": "SVHN",
 }
+_ROBUSTBENCH = ("cifar10", "cifar100")
 NAMES = ("digits", *_TORCHVISION)
 
 
@@ -26,15 +28,16 @@ def known_name(text: str) -> str | None:
     return next((name for name in NAMES if name.replace("-", "") == squeezed), None)
 
 
-def read_named(name: str, folder: Path) -> Found:
+def read_named(name: str, folder: Path) -> RawData:
     if name == "digits":
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         split = Split(Examples.of(digits.images[:, None].astype(np.uint8), divisor=16), digits.target)
-        return Found(split, classes=[str(digit) for digit in range(10)], bounds=(0.0, 1.0))
+        return RawData(split, classes=[str(digit) for digit in range(10)], bounds=(0.0, 1.0))
     (train, classes), (test, _) = (_torchvision_split(name, folder, train) for train in (True, False))
-    return Found(train, test=test, classes=classes, bounds=(0.0, 1.0))
+    test = Split(replace(test.x, official=name in _ROBUSTBENCH), test.y)
+    return RawData(train, test=test, classes=classes, bounds=(0.0, 1.0), published=True)
 
 
 def _torchvision_split(name: str, folder: Path, train: bool) -> tuple[Split, list[str]]:
@@ -47,7 +50,7 @@ def _torchvision_split(name: str, folder: Path, train: bool) -> tuple[Split, lis
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"{name} is not in {folder} and could not be downloaded ({str(error).splitlines()[0]}). Put torchvision's "
-            "files there, point --data-dir at them, or pass the data as an .npz file."
+            "files there, point `data_dir` at them, or pass the data as an .npz file."
         ) from error
     images = np.asarray(data.data)
     x = Examples.of(

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import logging
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,19 @@ def export(model: nn.Module, shape: tuple[int, ...], path: Path, onnx_path: Path
         raise
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         log.warning("%s was not written; model.pt has the weights. %s", path.name, str(error).partition("\n")[0])
+
+
+def load_exported(path: str | Path) -> nn.Module:
+    """A ``model.pt2`` as a module. Its layers are fixed in eval mode, so asking for a mode changes nothing."""
+    try:
+        with _hushed():
+            module = torch.export.load(path).module()
+    except (RuntimeError, OSError, ValueError, KeyError, AssertionError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be opened as a model that torch.export saved: {error}") from error
+    # torch gives the object a train and an eval of its own, which only raise.
+    for name in ("train", "eval"):
+        vars(module).pop(name, None)
+    return module.eval()
 
 
 @contextmanager

@@ -23,7 +23,10 @@ from art_flat.runs.config import Config
 from art_flat.runtime.files import replacing, write_text
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
+from art_flat.settings.encoding import Encoding
+from art_flat.settings.framing import Framing
 from art_flat.settings.options import Options
+from art_flat.settings.radii import Limits
 from art_flat.settings.run import FORMAT
 
 HEADER = "# The settings of an art-flat run. Pass this file as --recipe to repeat it.\n"
@@ -48,7 +51,7 @@ class Metadata(Options):
     shape: tuple[int, ...]
     classes: list[str]
     outputs: int
-    eps: Any
+    eps: Limits | float | list[Any]
     bounds: Any = None
     columns: list[str] | None = None
     mean: list[float]
@@ -56,6 +59,10 @@ class Metadata(Options):
     spread: list[float] | None = None
     train_examples: int = 0
     test_sha256: str = ""
+    encoding: Encoding | None = None
+    framing: Framing | None = None
+    white_level: float | None = None
+    hub_config: str | None = None
 
     def classifier(self, model: nn.Module, device: str, optimizer: Any = None) -> PyTorchClassifier:
         bounds = None if self.bounds is None else np.array(self.bounds, dtype=np.float32)

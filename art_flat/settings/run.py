@@ -64,6 +64,10 @@ class DataKeywords(TypedDict, total=False):
     drop: Annotated[_Names, Setting([], "Table columns to leave out.", "A,B")]
     keep: Annotated[_Names, Setting([], "Table columns to keep although they look like identifiers.", "A,B")]
     categories: Annotated[_Names, Setting([], "Table columns whose numbers stand for categories.", "A,B")]
+    decimal: Annotated[
+        Literal[".", ","] | None, Setting(None, "A table's decimal mark, if its numbers do not show it.", ".|,")
+    ]
+    image_dir: Annotated[_Path | None, Setting(None, "The folder of the images that a table lists.", "DIR")]
     image_size: Annotated[
         Count | tuple[Count, Count] | None, Setting(None, "The side that image files are brought to.", "N")
     ]
