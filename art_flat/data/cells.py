@@ -36,12 +36,14 @@ class Sheet:
 
     :param place: What comes before such a number, as in ``sales.csv, line``.
     :param decimal: The decimal mark of the file as a whole, if known; ``stated`` says that there is no doubt of it.
+    :param points_likely: False for semicolons, which spreadsheets write where the comma is the decimal mark.
     """
 
     frame: pd.DataFrame
     place: str
     decimal: str | None = None
     stated: bool = False
+    points_likely: bool = True
 
     def texts(self, name: str) -> tuple[np.ndarray, list[str]]:
         """A column's distinct values as text, and which of them each row has; -1 is a gap."""
@@ -62,7 +64,7 @@ class Sheet:
         else:
             codes, texts = self.texts(name)
             cells = list(map(plain, texts))
-            if len({symbol.strip() for cell in cells for symbol in _CURRENCY.findall(cell)}) == 1:
+            if len({"".join(_CURRENCY.findall(cell)).strip() for cell in cells}) == 1:
                 cells = [_CURRENCY.sub("", cell) for cell in cells]
             mark = self._mark_for(name, cells, codes)
             values = np.array([_number(cell, mark) for cell in cells] + [np.nan])[codes]
@@ -76,17 +78,23 @@ class Sheet:
     def _mark_for(self, name: str, cells: list[str], codes: np.ndarray) -> str:
         if self.decimal and self.stated:
             return self.decimal
-        if own := decimal_mark(cells):
-            return own
+        own = decimal_mark(cells)
         unclear = [index for index, cell in enumerate(cells) if _AMBIGUOUS.fullmatch(cell)]
-        # No program writes 1.250 beside 950 for decimals: it would pad both, or neither.
-        grouped = any(cells[index].endswith("0") for index in unclear) and any(map(str.isdecimal, cells))
-        if unclear and (self.decimal is None or (grouped and self.decimal in cells[unclear[0]])):
+        if own is not None:
+            # Among numbers such as 10.25, a lone 1,030 may be a slip of the finger; 1,030.50 shows that it is not.
+            other = "," if own == "." else "."
+            groups = any(other in cell and not _AMBIGUOUS.fullmatch(cell) for cell in cells)
+            unclear = [index for index in unclear if other in cells[index] and not groups]
+        elif not (any(cells[index].endswith("0") for index in unclear) and any(map(str.isdecimal, cells))):
+            unclear = [i for i in unclear if not (self.decimal or (self.points_likely and "." in cells[i]))]
+        else:  # No program writes the decimal 1.250 beside 950: it would pad both, or neither.
+            unclear = [index for index in unclear if self.decimal is None or self.decimal in cells[index]]
+        if unclear:
             raise InputError(
                 f"{self._cell(name, codes == unclear[0])}, which may have a decimal mark or a thousands separator. "
                 "Set `decimal` to the file's decimal mark: a point or a comma."
             )
-        return self.decimal or "."
+        return own or self.decimal or "."
 
     def _cell(self, name: str, rows: np.ndarray) -> str:
         first = int(rows.argmax())

@@ -16,12 +16,13 @@ GAPS = frozenset(
 )
 """What files hold in place of a missing value."""
 _ALSO_NAMES = ("-", "--", "na", "none", "null")
+_TYPOGRAPHY = str.maketrans("−–—‐‘’“”", "----''\"\"")
 _NUMERAL = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d{1,2})?")
 
 
 def label_key(name: object) -> str:
     """Labels with equal keys are one word, whatever its case, or one number."""
-    key = name_key(name).replace("−", "-")
+    key = name_key(name).translate(_TYPOGRAPHY)
     if _NUMERAL.fullmatch(key) and len(key) < 25 and not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", key):
         return f"{Decimal(key.replace(',', '.')).normalize() + 0:f}"
     return key.rstrip(".") or key
@@ -47,7 +48,7 @@ def spelling_groups(counts: Mapping[str, int]) -> list[list[str]]:
     for key, names in by_key.items():
         by_case = defaultdict(list)
         for name in names:
-            by_case[tidy_name(name).rstrip(".")].append(name)
+            by_case[tidy_name(name).translate(_TYPOGRAPHY).rstrip(".")].append(name)
         odd = [name for name in by_case if name not in (name.lower(), name.upper(), name.title(), name.capitalize())]
         is_code = len(odd) > 1 or (len(key) <= 2 and key not in ("no", "ok") and not _NUMERAL.fullmatch(key))
         groups += by_case.values() if is_code else [names]

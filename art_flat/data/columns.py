@@ -15,7 +15,13 @@ _INDEX_NAME = re.compile(
     r"unnamed: \d.*|(level|index level) \d|(row|record|line) ?(id|no|nr|num|number)?|id|idx|index|#"
 )
 _KEY_NAME = re.compile(r".* (id|uuid|key|no|nr|number)\.?|(uu|gu|u)id|no\.?|nr\.?|key")
-_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d)([ t:].*)?")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAYS = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?",
+    r"\d\d?[-/.]\d\d?[-/.]\d{2,4}",
+    rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ]\d{{2,4}}",
+)
+_DATE = re.compile(rf"({'|'.join(_DAYS)})([ t].*)?|\d\d?:\d\d(:\d\d.*| ?[ap]m)?")
 _AMOUNT = re.compile(r"[-+(]?[$€£¥₹]? ?-?[.,]?\d[\d.,'’ ]*(e[-+]?\d+)? ?[$€£¥₹%]?[-)]?|true|false")
 _MEASURE = re.compile(r"(usd|eur|gbp|chf) ?-?[\d.,' ]+|[-+]?\d[\d.,' ]*[^\d]{1,8}")
 _FEW = 20

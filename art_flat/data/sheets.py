@@ -138,10 +138,8 @@ def _read_csv(path: Path, label: str, reading: Reading) -> Sheet:
         raise InputError(
             f"{path.name}, line {overlong.index[0]} has more fields than the header. Is a {separator!r} unquoted?"
         )
-    # Semicolons are what spreadsheets write where the comma is the decimal mark, so there a point proves nothing.
-    known = stated or decimal in marks or separator != ";"
     frame = frame.set_axis(header, axis=1).dropna(how="all")
-    return Sheet(frame, f"{path.name}, line", decimal if known else None, stated)
+    return Sheet(frame, f"{path.name}, line", decimal if stated or decimal in marks else None, stated, separator != ";")
 
 
 def _find_header(lines: list[str], label: str, path: Path) -> tuple[int, str, list[str]]:

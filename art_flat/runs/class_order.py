@@ -1,6 +1,7 @@
 """Which class each output of existing weights stands for."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +22,15 @@ def names_agree(classes: Sequence[str], known: Sequence[str], *, subset: bool) -
     return [str(index) for index in range(len(known))] in (list(classes), list(known)) and len(classes) == len(known)
 
 
-def evident_order(model: nn.Module, split: Split, classes: int) -> list[int] | None:
-    """The output that answers for each class, if the model is plainly right under another order and not under ours.
+class Trial(NamedTuple):
+    places: list[int]
+    """The output that answers for each class: its own, unless the model is plainly right under another order."""
+    knows_them: bool
+    """Whether the model is then nearer to always right than to chance."""
 
-    The sample has as many examples of each class, so a model that leans towards one class gains nothing by a swap.
-    """
+
+def try_classes(model: nn.Module, split: Split, classes: int) -> Trial:
+    """The sample has as many examples of each class, so a model that leans towards one gains nothing by a swap."""
     from scipy.optimize import linear_sum_assignment
 
     each = max(_LEAST_A_CLASS, _TRIAL_EXAMPLES // classes)
@@ -39,10 +44,11 @@ def evident_order(model: nn.Module, split: Split, classes: int) -> list[int] | N
     moved = np.flatnonzero(places != np.arange(classes))
     now, then = predicted == y, predicted == places[y]
     wins, losses = (then & ~now).sum(), (now & ~then).sum()
-    if not len(moved) or wins - losses <= 3 * np.sqrt(wins + losses):
-        return None
-    after, before = recall[moved, places[moved]].mean(), recall[moved, moved].mean()
-    return places.tolist() if after > max(0.5, before + 0.4) and recall[moved, places[moved]].min() > 0.1 else None
+    found = recall[moved, places[moved]]
+    significant = wins - losses > 3 * np.sqrt(wins + losses)
+    if not (significant and found.min() > 0.1 and found.mean() > max(0.5, recall[moved, moved].mean() + 0.4)):
+        places = np.arange(classes)
+    return Trial(places.tolist(), bool((predicted == places[y]).mean() > (1 + 1 / classes) / 2))
 
 
 @torch.no_grad()

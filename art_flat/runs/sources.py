@@ -56,7 +56,7 @@ def reading_for(config: Config, earlier: Metadata | None = None) -> Reading:
         origin = origin_of(config)
         if origin.metadata is None:
             return replace(reading, framing=origin.framing)
-        return replace(reading, framing=origin.framing, encoding=origin.metadata.encoding)
+        return replace(reading, framing=origin.framing, encoding=encoding_of(origin.metadata))
     return replace(
         reading,
         encoding=encoding_of(earlier),

@@ -15,7 +15,7 @@ from art_flat.models.architectures import Normalized
 from art_flat.models.building import Blueprint, output_width
 from art_flat.models.names import library_of
 from art_flat.models.weights import load_into, read_checkpoint, split_normalisation
-from art_flat.runs.class_order import evident_order, names_agree
+from art_flat.runs.class_order import names_agree, try_classes
 from art_flat.runs.config import Config
 from art_flat.runs.folder import Metadata
 from art_flat.runs.origin import Origin
@@ -73,16 +73,19 @@ def starting_model(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         model, (mean, std), new_head = _build(blueprint, config, origin, state, usual)
-    new_head = from_weights and (new_head or other_classes)
+    caveats: list[Caveat] = []
+    if from_weights and not new_head and not config.classes and order is classes:
+        # Weights that do not name these classes are tried on some examples.
+        places, knows_them = try_classes(model, examples, len(classes))
+        order, new_head = [classes[index] for index in np.argsort(places)], other_classes and not knows_them
+        caveats += [_reordered(order, classes, training)] if order != classes else []
+    new_head = from_weights and new_head
     if new_head and not training:
         theirs = f" They are for {listed(known, 5)}." if known else ""
         raise InputError(
             f"The weights have no head for these {len(classes)} classes, and a new one would only guess.{theirs} "
             "Train one with `fit`; or, if the data has some of their classes, name them all in `classes`."
         )
-    caveats = []
-    if from_weights and not new_head and not config.classes and order is classes:
-        order, places, caveats = _checked_order(model, examples, classes, training)
     metadata = Metadata(
         shape=shape,
         classes=order,
@@ -140,16 +143,9 @@ def _build(
     return model, (mean, std), blueprint.fit_head(model) or new_head
 
 
-def _checked_order(
-    model: nn.Module, examples: Split, classes: list[str], training: bool
-) -> tuple[list[str], list[int], list[Caveat]]:
-    """Weights that do not name their classes are tried on some examples."""
-    places = evident_order(model, examples, len(classes))
-    if places is None:
-        return classes, list(range(len(classes))), []
-    order = [classes[index] for index in np.argsort(places)]
+def _reordered(order: list[str], classes: list[str], training: bool) -> Caveat:
     finding = f"The weights answer as if their classes were in the order {','.join(order)}"
     if not training:
         # Reordering here could pass a model that is served with its classes mixed up.
         raise InputError(f"{finding}, not {listed(classes)}. Set `classes` to the order that they are served with.")
-    return order, places, [Caveat("class-order", f"{finding}, so the run keeps that order. `classes` sets another.")]
+    return Caveat("class-order", f"{finding}, so the run keeps that order. `classes` sets another.")
