@@ -19,7 +19,7 @@ from art_flat.settings.names import listed, name_key
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".xlsx", ".xlsm")
 _SEPARATORS = ",;\t|"
 _TOP_LINES = 100
-_BYTES_A_FILE_BYTE, _BYTES_A_CELL = 7, 40
+_BYTES_A_FILE_BYTE, _BYTES_A_CELL = 7, 50
 """The peak of reading and encoding a table is about the larger of these."""
 
 

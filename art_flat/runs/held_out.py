@@ -15,7 +15,8 @@ from art_flat.data.sampling import stratified_order
 from art_flat.data.splits import Data
 from art_flat.errors import Caveat, InputError
 from art_flat.runs.config import Config
-from art_flat.runs.folder import Metadata, RunFolder
+from art_flat.runs.folder import RunFolder
+from art_flat.runs.metadata import Metadata
 from art_flat.runs.sources import NO_OBJECTS, Objects, read_data, read_source_for, reading_for, split_for
 from art_flat.runtime.files import replacing
 from art_flat.settings.run import FORMAT

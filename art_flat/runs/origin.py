@@ -8,7 +8,8 @@ from art_flat.models import hub
 from art_flat.models.names import is_hub_folder, library_of
 from art_flat.recipes import read_toml
 from art_flat.runs.config import Config
-from art_flat.runs.folder import Metadata, RunFolder
+from art_flat.runs.folder import RunFolder
+from art_flat.runs.metadata import Metadata
 from art_flat.settings.framing import Framing
 
 _RUN_WEIGHTS = ("model.pt", "weights.pt", "best.pt")

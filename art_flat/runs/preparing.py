@@ -15,8 +15,8 @@ from art_flat.data.splits import Data
 from art_flat.errors import Caveat, InputError
 from art_flat.models.architectures import Normalized
 from art_flat.runs.config import Config
-from art_flat.runs.folder import Metadata
 from art_flat.runs.held_out import own_test, read_trained_on, test_digest, whole_or_test
+from art_flat.runs.metadata import Metadata
 from art_flat.runs.origin import Origin, origin_of
 from art_flat.runs.sources import NO_OBJECTS, Objects, encoding_of, reading_for
 from art_flat.runs.sources import read_data as read_data

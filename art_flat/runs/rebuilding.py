@@ -1,7 +1,6 @@
 """A finished run's model, built again from its folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,14 +10,12 @@ from art_flat.models.building import Blueprint
 from art_flat.models.export import load_exported
 from art_flat.models.names import canonical_name
 from art_flat.models.weights import State, load_into
+from art_flat.runs.config import Config
+from art_flat.runs.metadata import Metadata
 from art_flat.settings.names import OBJECT
 
-if TYPE_CHECKING:
-    from art_flat.runs.config import Config
-    from art_flat.runs.folder import Metadata
 
-
-def blueprint_for(config: "Config", metadata: "Metadata", model: str | nn.Module | None = None) -> Blueprint:
+def blueprint_for(config: Config, metadata: Metadata, model: str | nn.Module | None = None) -> Blueprint:
     """``model`` is the run's network as an object, or says where its code has moved to."""
     given = model if isinstance(model, nn.Module) else None
     name = OBJECT if isinstance(model, nn.Module) else canonical_name(model) if model else config.model
@@ -36,7 +33,7 @@ def blueprint_for(config: "Config", metadata: "Metadata", model: str | nn.Module
 
 
 def rebuild(
-    run: Path, config: "Config", metadata: "Metadata", state: State, model: str | nn.Module | None = None
+    run: Path, config: Config, metadata: Metadata, state: State, model: str | nn.Module | None = None
 ) -> nn.Module:
     """The model in eval mode. A run of a model object has no code to import, so its export stands in."""
     blueprint = blueprint_for(config, metadata, model)

@@ -11,7 +11,7 @@ from art_flat.data.splits import Data, complete
 from art_flat.errors import InputError
 from art_flat.models.architectures import ARCHITECTURES
 from art_flat.runs.config import Config
-from art_flat.runs.folder import Metadata
+from art_flat.runs.metadata import Metadata
 from art_flat.runs.origin import origin_of
 from art_flat.settings.declaration import declared
 from art_flat.settings.encoding import Encoding

@@ -17,7 +17,7 @@ from art_flat.models.names import library_of
 from art_flat.models.weights import load_into, read_checkpoint, split_normalisation
 from art_flat.runs.class_order import names_agree, try_classes
 from art_flat.runs.config import Config
-from art_flat.runs.folder import Metadata
+from art_flat.runs.metadata import Metadata
 from art_flat.runs.origin import Origin
 from art_flat.settings.encoding import Encoding
 from art_flat.settings.names import OBJECT, listed
