@@ -1,4 +1,5 @@
 from .engine.callbacks import Callback as Callback
+from .engine.callbacks import StepInfo as StepInfo
 from .engine.callbacks import TensorBoard as TensorBoard
 from .engine.muon import Muon as Muon
 from .errors import Caveat as Caveat
@@ -11,6 +12,10 @@ from .overfitting.detector import Detector as Detector
 from .runs.folder import load as load
 from .settings.guard import Guard as Guard
 from .settings.radii import Limits as Limits
+from .stand_ins import AdversarialTrainerAWPPyTorch as AdversarialTrainerAWPPyTorch
+from .stand_ins import AdversarialTrainerFBFPyTorch as AdversarialTrainerFBFPyTorch
+from .stand_ins import AdversarialTrainerMadryPGD as AdversarialTrainerMadryPGD
+from .stand_ins import AdversarialTrainerTRADESPyTorch as AdversarialTrainerTRADESPyTorch
 from .trainers import AdversarialTrainerFLAT as AdversarialTrainerFLAT
 from .trainers import AdversarialTrainerHybrid as AdversarialTrainerHybrid
 from .trainers import FastAdversarialTrainer as FastAdversarialTrainer

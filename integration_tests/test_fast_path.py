@@ -17,6 +17,7 @@ from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.sources import Batch
 from art_flat.engine.average import Average
+from art_flat.engine.batch_loss import BatchLoss, Task
 from art_flat.engine.stepper import Stepper
 from art_flat.engine.updates import Updater
 from art_flat.interop.classifier import network_of
@@ -50,21 +51,16 @@ def test_no_step_reads_a_value_back(name, norm):
     )
     x, y = torch.empty(8, 1, 8, 8, device=device), torch.empty(8, dtype=torch.long, device=device)
     augment = Augment(crop=1, flip=True, cutout=2)
-    stepper = Stepper(
-        net,
-        threat,
-        Updater(Muon(model.parameters()), device, clip_norm=None),
-        transforms=[lambda x, y: (augment(x, threat), y)],
-        state=method.initial_state(net, x),
-        ratio=0.5,
-        parts=1,
-        capture=False,
-    )
+    losses = BatchLoss(net, threat, method.initial_state(net, x), 0.5, torch.empty(10, dtype=torch.bool, device=device))
+    updater = Updater(Muon(model.parameters()), device, clip_norm=None)
+    stepper = Stepper(losses, updater, transforms=[lambda x, y: (augment(x, threat), y)])
     average, rng = Average(model, 0.9), np.random.default_rng(0)
     plans = {plan.variant: plan for plan in (method.plan(Clock(batch, 0.5, rng, 0.5)) for batch in range(20))}
     with NoHostTensors():
         for plan in plans.values():
-            stepper.step(method, plan, Batch(x, y), 0.5)
+            losses.set_knobs(plan.knobs, 0.5)
+            stepper.backward(Task(method, plan.variant), Batch(x, y))
+            updater.step()
             average.update()
     assert all(parameter.grad is not None for parameter in model.parameters())
 

@@ -1,4 +1,4 @@
-"""The detector's rule and pace, and the guard on a real collapse."""
+"""The detector's rule and schedule, and the guard on a real collapse."""
 
 import copy
 import warnings
@@ -14,7 +14,7 @@ from art_flat import Detector, Guard, RobustnessWarning, TrainingError, evaluate
 from art_flat.methods import Hybrid, Method, Plan
 from art_flat.models.architectures import mlp as deep_mlp
 from art_flat.overfitting import Reading, diagnose
-from art_flat.overfitting.detector import LONGEST, Pace
+from art_flat.overfitting.monitor import MAX_INTERVAL, ProbeSchedule
 
 EPS = 0.3
 
@@ -80,15 +80,15 @@ def test_a_model_that_fgsm_nearly_always_fools_has_not_overfitted():
     assert verdict(0.04, 10, best=Reading(1000, 0.8, 0.3, 0.28)) == "overfitting"
 
 
-def test_probes_spread_out_while_calm_and_close_in_when_signals_stir():
-    pace, intervals = Pace(), []
+def test_probes_spread_out_while_healthy_and_close_in_when_signals_jump():
+    schedule, intervals = ProbeSchedule(), []
     for _ in range(7):
-        pace.after_probe(0, calm=True, alarm=False)
-        intervals.append(pace.interval)
-    assert intervals == [40, 80, 160, 320, LONGEST, LONGEST, LONGEST]
-    assert [pace.stirred({"abnormal": share}) for share in (0.02, 0.03, 0.1)] == [False, False, True]
-    pace.after_probe(1000, calm=False, alarm=True)
-    assert pace.due == 1020
+        schedule.after_probe(0, healthy=True, alarm=False)
+        intervals.append(schedule.interval)
+    assert intervals == [40, 80, 160, 320, MAX_INTERVAL, MAX_INTERVAL, MAX_INTERVAL]
+    assert [schedule.signals_jumped({"abnormal": share}) for share in (0.02, 0.03, 0.1)] == [False, False, True]
+    schedule.after_probe(1000, healthy=False, alarm=True)
+    assert schedule.due == 1020
 
 
 def test_the_guard_prevents_a_collapse(digits, unguarded, caplog):
@@ -198,21 +198,9 @@ def test_a_few_steps_on_a_collapsed_model_are_not_silent(digits, unguarded, step
         trained(classifier, digits[0][: 32 * steps], digits[1][: 32 * steps], "fgsm", eps=EPS, guard="pgd")
 
 
-@pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")
-def test_looks_stay_in_proportion_to_a_short_run(digits):
-    def probes(steps):
-        trainer = trainer_for(wrap(convnet()), "fgsm", eps=0.2, guard="pgd")
-        trainer.fit(digits[0][: 16 * steps], digits[1][: 16 * steps], 16, 1)
-        return trainer.history[0]["probes"]
-
-    assert all(probe["examples"] <= max(16, probe["step"]) for probe in probes(100))
-    assert [probe["step"] for probe in probes(30)] == [30]
-    (unlearnt,) = probes(3)
-    assert unlearnt["pgd"] is None and unlearnt["fgsm"] is not None
-
-
 def test_a_constant_predictor_is_reported(digits):
-    model = nn.Sequential(mlp(), nn.Threshold(1e9, 0), nn.Linear(10, 10))
+    model = mlp()
+    model[3].bias.data[0] = 1e4
     with pytest.warns(RobustnessWarning, match="constant predictor.*eps_ramp_epochs"):
         trained(wrap(model), *digits, "fgsm", guard="pgd", epochs=2)
 

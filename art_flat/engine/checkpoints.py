@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from art_flat.errors import InputError, TrainingError, refuse
+from art_flat.engine.migrations import FORMAT, migrated
+from art_flat.errors import InputError, TrainingError
 from art_flat.runtime.files import replacing
 
 log = logging.getLogger("art_flat")
-
-FORMAT = 1
 
 
 class Checkpoints:
     """Keeps the last two checkpoints of one run. ``identity`` holds what must not change between its sittings."""
 
-    def __init__(self, folder: Path, identity: dict[str, str]) -> None:
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self.latest, self.previous = folder / "checkpoint.pt", folder / "checkpoint.previous.pt"
         self.identity = identity
         self._latest_is_good = False
@@ -46,7 +45,7 @@ class Checkpoints:
         self._cost = self._saved_at - started
 
     def load(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is whole, or None if the run has none yet."""
+        """The newest checkpoint that is whole, in the present format; or None if the run has none yet."""
         found = [path for path in (self.latest, self.previous) if path.exists()]
         for path in found:
             state = _read(path)
@@ -55,14 +54,8 @@ class Checkpoints:
                 continue
             if state["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer art-flat. Upgrade to resume it.")
-            refuse(
-                f"Cannot resume {path.parent}: {name} was {was}, and is now {self.identity.get(name)}. "
-                "Restore that, or train into a new folder."
-                for name, was in state["identity"].items()
-                if was != self.identity.get(name)
-            )
             self._latest_is_good = path == self.latest
-            return state
+            return migrated(state)
         if found:
             raise InputError(f"Every checkpoint in {self.latest.parent} is damaged. Delete them to start again.")
         return None

@@ -1,26 +1,30 @@
-"""Exchanging gradients among the processes of a ``torchrun`` launch."""
+"""Exchanging gradients among the processes of a ``torchrun`` launch. Attack passes exchange nothing."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from art_flat.runtime.hardware import claim_gpu
+from art_flat.runtime.holder import Holder
 
-__all__ = ["claim_gpu", "parallel"]
+__all__ = ["as_one_pass", "claim_gpu", "parallel"]
 
-
-class _WholeLoss(nn.Module):
-    """DistributedDataParallel sees a method's whole loss as one forward pass, so attack passes exchange nothing."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
+T = TypeVar("T")
 
 
 def parallel(model: nn.Module) -> DistributedDataParallel:
-    """Call the result with a function that computes the loss."""
-    return DistributedDataParallel(_WholeLoss(model), find_unused_parameters=True)
+    return DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def as_one_pass(wrapper: DistributedDataParallel | None, compute: Callable[[], T]) -> T:
+    """Compute a loss from the wrapped model, however many passes that takes, as one forward pass of the wrapper."""
+    if wrapper is None:
+        return compute()
+    model = wrapper.module
+    wrapper.module = Holder(model)
+    try:
+        return wrapper(compute)
+    finally:
+        wrapper.module = model

@@ -20,6 +20,7 @@ class Updater:
         self.parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
         self.scaler = torch.amp.GradScaler(device.type, enabled=False)
         self._one = torch.ones((), device=device)
+        self._unscaled = False
 
     @contextmanager
     def engaged(self, *, scale_loss: bool) -> Iterator[None]:
@@ -33,10 +34,10 @@ class Updater:
             and not any(group.get(name) for name in ("differentiable", "capturable", "dampening"))
             for group in groups
         )
-        if fuse:
-            self._set_fused(True)
-        self.align_state()
         try:
+            if fuse:
+                self._set_fused(True)
+            self.align_state()
             yield
         finally:
             if fuse:
@@ -66,18 +67,25 @@ class Updater:
                 if lacks_momentum and group["fused"] and group["momentum"] and parameter.requires_grad:
                     self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
-    def backward(self, loss: Tensor, weight: float) -> Tensor | float:
+    def backward(self, loss: Tensor, weight: Tensor | float) -> Tensor | float:
         """Add a loss's gradient; return the factor that it was scaled by."""
         factor = self.scaler.scale(self._one) * weight if self.scaler.is_enabled() else weight
         (loss if isinstance(factor, float) and factor == 1 else loss * factor).backward()
         return factor
 
+    def unscale(self) -> None:
+        """Bring this update's gradients to their true size."""
+        if not self._unscaled:
+            self.scaler.unscale_(self.optimizer)
+            self._unscaled = True
+
     def step(self) -> None:
         if self.clip_norm is not None:
-            self.scaler.unscale_(self.optimizer)
+            self.unscale()
             torch.nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self._unscaled = False
 
     def moments(self) -> list[dict[str, Any]]:
         """The optimizer's state for each parameter, without its rates."""

@@ -15,8 +15,9 @@ from torchattacks.attack import Attack
 from art_flat.core.criterion import class_indices, probabilities
 from art_flat.core.network import Network
 from art_flat.core.threat import Threat
-from art_flat.errors import refuse
+from art_flat.errors import InputError, refuse
 from art_flat.runtime.modes import modes_kept
+from art_flat.settings.options import NormName, norm_name
 
 Perturb = Callable[[Tensor, Tensor], Tensor]
 
@@ -34,6 +35,14 @@ def describe(attack: object) -> str:
     return re.sub(r" at 0x[0-9a-f]+|verbose=(True|False), ", "", repr(attack))
 
 
+def norm_of(attack: object) -> NormName | None:
+    """None for a norm other than ours. An attack that names none works under L∞, unless its own name says L2."""
+    try:
+        return norm_name(getattr(attack, "norm", "2" if "L2" in type(attack).__name__ else "inf"))
+    except InputError:
+        return None
+
+
 def attack_problems(attack: Any, threat: Threat) -> Iterator[str]:
     name = type(attack).__name__
     if not isinstance(attack, Attack | EvasionAttack):
@@ -48,8 +57,8 @@ def attack_problems(attack: Any, threat: Threat) -> Iterator[str]:
         if attack.normalization_used is not None:
             yield "Drop set_normalization_used from the attack, and give the classifier preprocessing=(mean, std)."
         span = 1.0  # Its eps is a share of the range.
-    eps, norm = getattr(attack, "eps", 0), str(getattr(attack, "norm", "2" if "L2" in name else "inf"))
-    if isinstance(eps, int | float) and eps > span and norm.endswith("inf"):
+    eps = getattr(attack, "eps", 0)
+    if isinstance(eps, int | float) and eps > span and norm_of(attack) == "inf":
         yield f"The eps of {name} is {eps:g}, beyond its whole range of {span:g}. Did you mean {eps:g}/255?"
 
 

@@ -13,6 +13,7 @@ from art_flat.errors import InputError
 from art_flat.interop.classifier import network_of, threat_of
 from art_flat.methods.base import AttackSpec
 from art_flat.runtime.modes import plain_torch
+from art_flat.settings.arguments import NormChoice, Radius
 
 
 class DeviceAttack(EvasionAttack):
@@ -21,7 +22,7 @@ class DeviceAttack(EvasionAttack):
     attack_params = ["eps", "norm", "max_iter", "step_size", "random_start", "batch_size"]
     _estimator_requirements = (PyTorchClassifier,)
 
-    def __init__(self, estimator: PyTorchClassifier, spec: AttackSpec, eps: Any, norm: Any) -> None:
+    def __init__(self, estimator: PyTorchClassifier, spec: AttackSpec, eps: Radius | None, norm: NormChoice) -> None:
         super().__init__(estimator=estimator)
         self.eps = eps if spec.eps is None else spec.eps
         self.norm, self.max_iter, self.step_size, self.random_start = norm, spec.steps, spec.step_size, spec.start

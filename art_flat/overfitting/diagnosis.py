@@ -1,7 +1,7 @@
 """The rule that turns a probe's accuracies into a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,15 +17,15 @@ NOISE = 1.28
 
 REMEDIES: dict[Kind, str] = {
     "healthy": "",
-    "overfitting": "Train with PGD steps until the gap closes, as the guard does, or lower eps or the learning rate.",
-    "constant": "Ramp eps up for longer (eps_ramp_epochs), lower eps or the learning rate, or use a larger model.",
-    "diverged": "Lower the learning rate, set clip_norm, or train in float32.",
+    "overfitting": "Train with PGD steps until the gap closes, as the guard does, or lower `eps` or the learning rate.",
+    "constant": "Raise `eps_ramp_epochs`, lower `eps` or the learning rate, or use a larger model.",
+    "diverged": "Lower the learning rate, set `clip_norm`, or train in float32.",
 }
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Accuracies, as fractions, on one set of examples; and how often each class was predicted and labelled."""
+    """Accuracies, as fractions, on one set of examples. The tuples are counts by class."""
 
     examples: int
     clean: float
@@ -34,35 +34,58 @@ class Reading:
     loss: float = 0.0
     predicted: tuple[int, ...] = ()
     labelled: tuple[int, ...] = ()
+    correct: tuple[int, ...] = ()
+    robust: tuple[int, ...] = ()
+    exempt: float = 0.0
+    """The part of each accuracy that comes from classes which are not attacked."""
 
     def __add__(self, other: "Reading") -> "Reading":
         total = self.examples + other.examples
         means = {
             name: (getattr(self, name) * self.examples + getattr(other, name) * other.examples) / total
-            for name in ("clean", "fgsm", "pgd", "loss")
+            for name in ("clean", "fgsm", "pgd", "loss", "exempt")
         }
         counts: dict[str, Any] = {
             name: tuple(a + b for a, b in zip(getattr(self, name), getattr(other, name), strict=True))
-            for name in ("predicted", "labelled")
+            for name in ("predicted", "labelled", "correct", "robust")
         }
         return Reading(total, **means, **counts)
 
     @property
     def gap(self) -> float:
         """The share of the examples that survive FGSM which PGD breaks. Being relative, it suits any accuracy."""
-        return max(0.0, 1 - self.pgd / self.fgsm) if self.fgsm else 0.0
+        survivors = self.fgsm - self.exempt
+        return min(1.0, max(0.0, (self.fgsm - self.pgd) / survivors)) if survivors > 0 else 0.0
 
     @property
-    def feeble(self) -> float:
-        """Half of what guessing would score; 0 if the classes were not counted."""
-        return 0.5 / len(self.labelled) if self.labelled else 0.0
+    def guessing(self) -> float:
+        """What naming a class at random scores; 0 if the classes were not counted."""
+        return 1 / len(self.labelled) if self.labelled else 0.0
 
-    def exceeds(self, tolerance: float) -> bool:
-        """Whether the gap is too wide. A model that FGSM itself nearly always fools has not overfitted to it."""
-        return self.gap > tolerance and self.fgsm >= self.feeble
+    @property
+    def majority(self) -> float:
+        """What always naming the largest class scores; 0 if the classes were not counted."""
+        return max(self.labelled, default=0) / self.examples
+
+    @property
+    def chance(self) -> float:
+        """What a model that has learnt nothing scores. A useful one may score under a dominant class's share."""
+        return min(self.majority, 0.5)
+
+    @property
+    def has_learnt(self) -> bool:
+        """Whether the model resists FGSM at all. One that does not cannot have overfitted to it."""
+        resists = wilson(self.fgsm, self.examples, NOISE)[0] > self.chance
+        return resists or (self.clean > (1 + self.chance) / 2 and self.fgsm >= self.guessing / 2)
+
+    def pgd_with(self, shares: Iterable[float]) -> float:
+        """PGD accuracy on data whose classes have these shares."""
+        by_class = zip(shares, self.robust, self.labelled, strict=True)
+        recalls = [(share, robust / labelled) for share, robust, labelled in by_class if labelled]
+        return float(sum(share * recall for share, recall in recalls) / (sum(share for share, _ in recalls) or 1))
 
     def gap_range(self, z: float = NOISE) -> tuple[float, float]:
-        return wilson(self.gap, self.fgsm * self.examples, z)
+        return wilson(self.gap, max(0.0, self.fgsm - self.exempt) * self.examples, z)
 
     def pgd_range(self, z: float = NOISE) -> tuple[float, float]:
         return wilson(self.pgd, self.examples, z)
@@ -97,8 +120,9 @@ def diagnose(reading: Reading, best: Reading | None = None, *, tolerance: float 
         return Diagnosis("constant", reading, "The model is a constant predictor: it gives one class to all.", True)
     least_gap = reading.gap_range()[0]
     # Healthy runs dip by a third at a high learning rate, so only a fall by half counts.
-    fallen = best is not None and reading.pgd_range()[1] < 0.5 * best.pgd_range()[0]
-    if reading.exceeds(tolerance) and least_gap > tolerance:
+    reached = 0.0 if best is None else best.pgd_range()[0]
+    fallen = best is not None and reached > best.chance and reading.pgd_range()[1] < 0.5 * reached
+    if reading.has_learnt and least_gap > tolerance:
         grave = fallen or least_gap > tolerance + GRAVE
         return Diagnosis("overfitting", reading, f"Catastrophic overfitting: {accuracies}.", grave)
     if best is not None and fallen:

@@ -1,19 +1,16 @@
 """Measurements of a network around one batch. None changes a weight, a buffer or a mode."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, reduce
-from itertools import islice
-from operator import add
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from art_flat.core.attacks import GradientAttack, Slope, slope
 from art_flat.core.criterion import class_indices
 from art_flat.core.network import Network
+from art_flat.core.norms import per_example
 from art_flat.core.threat import Threat
 from art_flat.data.examples import Examples
 from art_flat.methods.flat import linear_perturbation_rate
@@ -23,15 +20,19 @@ from art_flat.runtime.randomness import private_streams
 
 T = TypeVar("T")
 PGD_STEPS = 10
-_LIGHT = 110_000
-"""Input values in a batch that needs little memory, whatever the network."""
+_PGD_STEP_SIZE = 0.25
 
 
 class Probe:
-    """Use it within ``net.evaluating()``, as ``over_batches`` does. Passes that signals share are made once."""
+    """Use it within ``net.evaluating()``, as ``over_batches`` does. Passes that signals share are made once.
 
-    def __init__(self, net: Network, threat: Threat, x: Tensor, y: Tensor) -> None:
-        self.net, self.threat, self.x, self.y = net, threat, x, y
+    :param attacking: Whether each class is attacked, if not all are.
+    """
+
+    def __init__(self, net: Network, threat: Threat, x: Tensor, y: Tensor, attacking: Tensor | None = None) -> None:
+        self.net, self.x, self.y, self.full_threat = net, x, y, threat
+        self.attacked = x.new_ones(len(x), dtype=torch.bool) if attacking is None else attacking[class_indices(y)]
+        self.threat = threat if attacking is None else threat.scaled(per_example(self.attacked, x))
 
     @cached_property
     def clean(self) -> Slope:
@@ -48,18 +49,13 @@ class Probe:
 
     @cached_property
     def pgd(self) -> Tensor:
-        return self._pgd_attack()(self.x, self.y, self.threat.random_start(self.x))
-
-    def _pgd_attack(self) -> GradientAttack:
-        return GradientAttack(self.net, self.threat, steps=PGD_STEPS, step_size=0.25)
+        attack = GradientAttack(self.net, self.threat, steps=PGD_STEPS, step_size=_PGD_STEP_SIZE)
+        return attack(self.x, self.y, self.threat.random_start(self.x))
 
     @torch.no_grad()
     def outputs_at(self, points: Iterable[Tensor]) -> list[Tensor]:
-        """For each version of the batch. Those of a small batch share passes, which a large network makes faster."""
-        waiting, outputs = iter(points), list[Tensor]()
-        while together := list(islice(waiting, max(1, 16 // len(self.x)))):
-            outputs += self.net(torch.cat(together)).chunk(len(together))
-        return outputs
+        """For each version of the batch."""
+        return [self.net(point) for point in points]
 
     def losses_at(self, points: Iterable[Tensor]) -> Tensor:
         """Examples × points."""
@@ -77,7 +73,8 @@ class Probe:
         return self.rise() - _dot(self.fgsm - self.x, self.clean.gradient)
 
     def fosc(self) -> Tensor:
-        gradient = slope(self.net, self.fgsm, self.y).gradient
+        there = slope(self.net, self.fgsm, self.y)
+        self.fgsm_outputs, gradient = there.outputs, there.gradient
         return _dot(self.threat.ascent(gradient, self.x) - (self.fgsm - self.x), gradient)
 
     def alignment(self) -> Tensor:
@@ -96,66 +93,54 @@ class Probe:
         grid = self.losses_at(self.threat.clip(self.x + a * u + b * v) for a in fractions for b in fractions)
         return grid.view(-1, len(fractions), len(fractions))
 
-    def reading(self, *, pgd: bool = True) -> Reading:
-        """Accuracies in which an example counts against an attack only if it survived the weaker ones too.
-
-        Without ``pgd``, FGSM's accuracy stands in for PGD's, as its upper bound.
-        """
-        clean = self.net.correct(self.clean.outputs, self.y)
-        fgsm = clean & self.net.correct(self.fgsm_outputs, self.y)
+    def reading(self) -> Reading:
+        """Accuracies in which an example counts against an attack only if it survived the weaker ones too."""
+        net, labels = self.net, class_indices(self.y)
+        clean = net.correct(self.clean.outputs, self.y)
+        fgsm = clean & net.correct(self.fgsm_outputs, self.y)
+        pgd = fgsm.clone()
         # On a GPU a new batch size costs more (cuDNN tunes for it) than attacking examples that are already lost.
-        rows = fgsm if self.net.hardware.takes_any_batch_size else slice(None)
-        x, y, broken = self.x[rows], self.y[rows], torch.zeros_like(fgsm)
-        if pgd and len(x):
-            broken[rows] = self._pgd_attack().search(x, y, self.threat.random_start(x))[1]
-        classes = self.net.loss.classes
-        predicted = self.net.scores(self.clean.outputs).argmax(1)
+        rows = fgsm & self.attacked if net.hardware.takes_any_batch_size else slice(None)
+        x, y = self.x[rows], self.y[rows]
+        if len(x):
+            attack = GradientAttack(net, self.full_threat, steps=PGD_STEPS, step_size=_PGD_STEP_SIZE)
+            pgd[rows] &= ~(attack.search(x, y, self.full_threat.random_start(x))[1] & self.attacked[rows])
+
+        def by_class(indices: Tensor) -> tuple[int, ...]:
+            return tuple(indices.bincount(minlength=net.loss.classes).tolist())
+
         return Reading(
             examples=len(self.x),
             clean=float(clean.float().mean()),
             fgsm=float(fgsm.float().mean()),
-            pgd=float((fgsm & ~broken).float().mean()),
+            pgd=float(pgd.float().mean()),
             loss=float(self.clean.losses.mean()),
-            predicted=tuple(predicted.bincount(minlength=classes).tolist()),
-            labelled=tuple(class_indices(self.y).bincount(minlength=classes).tolist()),
+            predicted=by_class(net.scores(self.clean.outputs).argmax(1)),
+            labelled=by_class(labels),
+            correct=by_class(labels[clean]),
+            robust=by_class(labels[pgd]),
+            exempt=float((clean & ~self.attacked).float().mean()),
         )
 
 
 def over_batches(
-    measure: Callable[[Probe], T], net: Network, threat: Threat, x: Any, y: Tensor, *, batch_size: int, seed: int = 0
+    measure: Callable[[Probe], T],
+    net: Network,
+    threat: Threat,
+    x: Tensor | Examples,
+    y: Tensor,
+    *,
+    batch_size: int,
+    seed: int = 0,
+    attacking: Tensor | None = None,
 ) -> list[T]:
-    """Measure each batch of ``x`` (a tensor or ``Examples``), in eval mode and on a random stream of its own."""
-    # On a CPU, passes over a few small inputs are mostly overhead. A summed loss would grow with a larger batch.
-    if net.hardware.takes_any_batch_size and not net.loss.summed:
-        batch_size = max(batch_size, min(128, _LIGHT // math.prod(x.shape[1:])))
+    """Measure each batch of ``x``, in eval mode and on a random stream of its own."""
     spans = [slice(first, first + batch_size) for first in range(0, len(x), batch_size)]
     with net.evaluating(), private_streams(seed, net.device), net.hardware.autotuning(False):
         return [
-            measure(Probe(net, threat, torch.as_tensor(x[rows], device=net.device), y[rows].to(net.device)))
+            measure(Probe(net, threat, torch.as_tensor(x[rows], device=net.device), y[rows].to(net.device), attacking))
             for rows in spans
         ]
-
-
-def validation_figures(net: Network, threat: Threat, x: Examples, y: Tensor, batch_size: int) -> dict[str, float]:
-    """Loss and clean accuracy on all the examples; attacks, LPR and FOSC on a fixed 512 of them at most."""
-
-    def plain(probe: Probe) -> Tensor:
-        with torch.no_grad():
-            outputs = net(probe.x)
-        return torch.stack([net.loss(outputs, probe.y), net.correct(outputs, probe.y)], dim=1)
-
-    def attacked(probe: Probe) -> tuple[Reading, Tensor]:
-        return probe.reading(), torch.stack([probe.lpr(), probe.fosc()], dim=1)
-
-    loss, clean = torch.cat(over_batches(plain, net, threat, x, y, batch_size=batch_size)).mean(0).tolist()
-    rows = np.sort(np.random.default_rng(0).permutation(len(x))[:512])
-    readings, signals = zip(
-        *over_batches(attacked, net, threat, x.subset(rows), y[rows], batch_size=batch_size), strict=True
-    )
-    reading = reduce(add, readings)
-    lpr, fosc = torch.cat(signals).mean(0).tolist()
-    figures = {"loss": loss, "clean": clean, "fgsm": reading.fgsm, "pgd": reading.pgd, "lpr": lpr, "fosc": fosc}
-    return {f"val_{name}": value for name, value in figures.items()}
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

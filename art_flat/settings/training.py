@@ -3,39 +3,64 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from art_flat.settings.declaration import Setting, options_from
 from art_flat.settings.guard import Guard, guard_from
-from art_flat.settings.options import Count, NonNegative, Norm, Number, Options, Positive, Precision, Seed
+from art_flat.settings.options import Count, NonNegative, Norm, Number, Positive, Precision, Seed
 
 Interval = Literal["auto", "step", "epoch"]
+Epochs = Annotated[Count, Field(le=100_000)]
+BatchSize = Annotated[Count, Field(le=2**20)]
+
+
+def _as_classes(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, int) else value
+
 
 _Ratio = Annotated[Number, Field(gt=0, le=1)]
 _Guard = Annotated[Guard | str | bool | None, BeforeValidator(guard_from)]
 _Decay = Annotated[
     Annotated[Number, Field(gt=0, lt=1)] | None, BeforeValidator(lambda ema: 0.999 if ema is True else ema or None)
 ]
+_Classes = Annotated[Annotated[list[int | str], Field(min_length=1)] | None, BeforeValidator(_as_classes)]
 
 
-class TrainerKeywords(TypedDict, total=False):
-    """Each of these is also a recipe key and a flag of ``art-flat fit``."""
+class LossKeywords(TypedDict, total=False):
+    """What the trainers and ``AdversarialLoss`` both take."""
 
     norm: Annotated[Norm, Setting("inf", "How a perturbation's size is measured: inf or 2.", "inf|2")]
     ratio: Annotated[_Ratio, Setting(1.0, "The share of each batch that is attacked.", "SHARE")]
-    eps_ramp_epochs: Annotated[
-        NonNegative | None,
-        Setting(None, "How long the radius takes to grow from 0; by default the first tenth of the run.", "N"),
+    attacking_classes: Annotated[
+        _Classes, Setting(None, "The classes whose examples are attacked, by name or index; by default all.", "A,B")
     ]
     guard: Annotated[
         _Guard, Setting(Guard(), "The answer to a collapse: pgd, flat, stop, switch, warn or none.", "POLICY")
     ]
-    augment: Annotated[Any, Setting(None, "Random changes to images, such as crop+flip.", "NAMES")]
-    ema: Annotated[
-        _Decay, Setting(None, "The decay of a moving average of the weights, which the model ends with.", "DECAY")
+    awp: Annotated[
+        Annotated[NonNegative, Field(lt=1)],
+        Setting(0.0, "Adversarial weight perturbation, as a share of each layer's norm; 0.005 is usual.", "SHARE"),
     ]
     precision: Annotated[
         Precision, Setting("auto", "The network's arithmetic: auto, float32, float16 or bfloat16.", "TYPE")
+    ]
+    seed: Annotated[Seed | None, Setting(None, "The random seed.", "N")]
+
+
+class TrainerKeywords(LossKeywords, total=False):
+    """Each of these is also a recipe key and a flag of ``art-flat fit``."""
+
+    eps_ramp_epochs: Annotated[
+        NonNegative | None,
+        Setting(None, "How long the radius takes to grow from 0; by default the first tenth of the run.", "N"),
+    ]
+    awp_warmup_epochs: Annotated[NonNegative, Setting(0.0, "The epochs before weight perturbation begins.", "N")]
+    augment: Annotated[Any, Setting(None, "Random changes to images, such as crop+flip.", "NAMES")]
+    ema: Annotated[
+        _Decay, Setting(None, "The decay of a moving average of the weights, which the model ends with.", "DECAY")
     ]
     accumulate: Annotated[Count, Setting(1, "Pass each batch through in this many parts, to save memory.", "N")]
     clip_norm: Annotated[Positive | None, Setting(None, "Clip the gradient's norm to this.", "NORM")]
@@ -43,20 +68,52 @@ class TrainerKeywords(TypedDict, total=False):
         bool | None, Setting(None, "Whether to use torch.compile; by default, on GPU runs long enough to repay it.")
     ]
     cuda_graphs: Annotated[bool, Setting(True, "Whether to replay steps from CUDA graphs on a GPU.")]
-    seed: Annotated[Seed | None, Setting(None, "The random seed.", "N")]
+
+
+class FitKeywords(TypedDict, total=False):
+    """The keywords of ``fit`` that are also recipe keys and flags."""
+
+    validate_every: Annotated[Count, Setting(1, "Validate after every so many epochs, and after the last.", "N")]
+    extra_share: Annotated[
+        Annotated[Number, Field(gt=0, lt=1)], Setting(0.5, "The share of each batch that is extra data.", "SHARE")
+    ]
+
+
+class FurtherFitArguments(FitKeywords, total=False):
+    """The keywords of ``fit`` that none of ART's trainers takes by position."""
+
+    extra_data: Annotated[Any, Setting(None, "A pair (x, y) or a path: further examples, mixed into each batch.")]
+    scheduler_interval: Annotated[Interval, Setting("auto", "Whether it counts each step or each epoch.")]
+    callbacks: Annotated[Any, Setting(None, "Callback objects, or functions of an epoch's record.")]
+    checkpoint_dir: Annotated[
+        Annotated[str | Path, AfterValidator(lambda path: Path(path))] | None,
+        Setting(None, "Where to save after each epoch. If it holds a checkpoint of this run, training resumes."),
+    ]
+    shuffle: Annotated[bool, Setting(True, "Whether arrays and datasets are shuffled for each epoch.")]
+    class_names: Annotated[
+        Annotated[list[str], BeforeValidator(lambda names: [str(name) for name in names])] | None,
+        Setting(None, "A name for each class, for warnings and for attacking_classes."),
+    ]
+
+
+class ScheduledFitArguments(FurtherFitArguments, total=False):
+    scheduler: Annotated[Any, Setting(None, "A scheduler from torch or timm, built on classifier.optimizer.")]
+
+
+class FitArguments(ScheduledFitArguments, total=False):
+    """Every keyword of ``fit`` and ``fit_generator``."""
+
+    validation_data: Annotated[
+        Any, Setting(None, "A pair (x, y), a Dataset or a DataLoader, measured for the history and the best weights.")
+    ]
 
 
 class TrainerSettings(options_from(TrainerKeywords)):  # type: ignore[misc]
     """The trainers' keywords, checked, with defaults filled in."""
 
 
-class FitOptions(Options):
-    """The keywords of ``fit``."""
+class FitOptions(options_from(FitArguments)):  # type: ignore[misc]
+    """The arguments of ``fit``, checked, with defaults filled in."""
 
-    batch_size: Count = 128
-    nb_epochs: Count = 20
-    validation_data: Any = None
-    scheduler: Any = None
-    scheduler_interval: Interval = "auto"
-    checkpoint_dir: Path | None = None
-    shuffle: bool = True
+    batch_size: BatchSize = 128
+    nb_epochs: Epochs = 20

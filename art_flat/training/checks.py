@@ -1,7 +1,7 @@
 """Reasons to refuse a run before it starts."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,11 +12,37 @@ from art_flat.core.criterion import look_like_probabilities, margin
 from art_flat.core.network import Network
 from art_flat.core.scale import radius_too_large, radius_too_small
 from art_flat.core.threat import Threat
+from art_flat.errors import InputError, refuse, unknown
 from art_flat.methods import Method
 from art_flat.runtime.randomness import private_streams
 from art_flat.runtime.weights import swapped_in
 
 log = logging.getLogger("art_flat")
+
+
+def training_problems(
+    net: Network, threat: Threat, method: Method, x: Tensor, y: Tensor, extremes: tuple[Tensor, Tensor]
+) -> Iterator[str]:
+    """From a sample of the data, and the smallest and largest value of each feature."""
+    yield from radius_problems(threat, method, *extremes, x)
+    yield from gradient_problems(net, x[:8], y[:8]) if method.attacks() else ()
+    yield from method.problems(net)
+    yield from loss_problems(net, x[:2], y[:2])
+
+
+def attacking_mask(chosen: Sequence[int | str] | None, names: Sequence[str] | None, net: Network) -> Tensor | None:
+    """Whether each class is attacked, from indices or names; None if all are."""
+    classes = net.loss.classes
+    if names is not None and len(names) != classes:
+        raise InputError(f"`class_names` has {len(names)} names, but there are {classes} classes.")
+    if chosen is None:
+        return None
+    known: dict[int | str, int] = {key: index for index in range(classes) for key in (index, str(index))}
+    known |= {name: index for index, name in enumerate(names or ())}
+    choices = names or [str(index) for index in range(classes)]
+    refuse("`attacking_classes`: " + unknown("class", one, choices) for one in chosen if one not in known)
+    indices = {known[one] for one in chosen}
+    return torch.tensor([index in indices for index in range(classes)], device=net.device)
 
 
 def radius_problems(threat: Threat, method: Method, smallest: Tensor, largest: Tensor, sample: Tensor) -> Iterator[str]:
@@ -47,7 +73,6 @@ def gradient_problems(net: Network, x: Tensor, y: Tensor) -> Iterator[str]:
 
 
 def loss_problems(net: Network, x: Tensor, y: Tensor) -> Iterator[str]:
-    """Methods need the loss of each example, and those must add up to the user's own."""
     outputs, name = net.trial(x), type(net.loss.batch_loss).__name__
     if not bool(outputs.isfinite().all()):
         yield "The model gives NaN or infinite outputs before any training. Check its weights and mean/std."
@@ -56,12 +81,9 @@ def loss_problems(net: Network, x: Tensor, y: Tensor) -> Iterator[str]:
         yield f"A model with one output needs BCEWithLogitsLoss, not {name}."
         return
     try:
-        each, whole = net.loss(outputs, y), net.loss.batch_loss(outputs, net.loss.target(outputs, y)).mean()
-        fits = each.shape == (len(x),) and torch.allclose(each.mean(), whole, rtol=1e-3, atol=1e-6)
+        net.loss(outputs, y)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        yield f"The loss {name} fails on the model's outputs, or cannot be taken one example at a time: {error}"
+        yield f"The loss {name} fails on the model's outputs: {error}"
         return
-    if not fits:
-        yield f"The loss {name} is not a mean over examples. Give it a `reduction` attribute that honours 'none'."
     if isinstance(net.loss.batch_loss, nn.CrossEntropyLoss) and look_like_probabilities(outputs):
         log.warning("The model ends in a softmax, which CrossEntropyLoss applies again. Give it logits to train well.")
