@@ -153,7 +153,7 @@ class Training:
     def _validator(self, expected: Expected, batch_size: int, attacking: Tensor | None) -> Callable[[], Record] | None:
         if self.fit.validation_data is None:
             return None
-        x, y = expected.read(*as_pair(self.fit.validation_data), role="`validation_data`")
+        x, y = expected.read(*as_pair(self.fit.validation_data), role="validation_data")
         return partial(validation_figures, self.net, self.threat, x, y, batch_size, attacking)
 
     def _speed_up(self, few: Tensor, precision: Any, stack: ExitStack) -> Updater:
@@ -222,7 +222,7 @@ class Training:
         except torch.OutOfMemoryError as error:
             size, parts = self.fit.batch_size, self.options.accumulate
             raise TrainingError(
-                f"The GPU ran out of memory at batch size {size}. Try `batch_size={max(1, size // 2)}`, or keep the "
+                f"The GPU ran out of memory at batch size {size}. Try batch size {max(1, size // 2)}, or keep the "
                 f"batch and pass it through in {2 * parts} parts with `accumulate={2 * parts}`."
             ) from error
 
