@@ -204,12 +204,16 @@ class Network:
         finally:
             self._speedups = before
 
-    def notice_randomness(self, x: Tensor) -> None:
-        """Find out whether a pass in the model's present mode moves a random stream, as dropout does."""
+    def draws_random_numbers(self, x: Tensor) -> bool:
+        """Whether a pass in the model's present mode moves a random stream, as dropout does."""
         with self.attacking(), torch.no_grad(), private_streams(0, self.device):
             before = host_state(), device_state(self.device)
             self(x)
-            self._stochastic = before != (host_state(), device_state(self.device))
+            return before != (host_state(), device_state(self.device))
+
+    def notice_randomness(self, x: Tensor) -> None:
+        """Find out whether ``joint`` has masks to share. Call it again when the layers' settings have changed."""
+        self._stochastic = self.draws_random_numbers(x)
 
     def compile(self, batch_size: int) -> None:
         """Send passes over whole batches through ``torch.compile``."""

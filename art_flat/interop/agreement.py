@@ -15,10 +15,13 @@ from art_flat.runtime.randomness import private_streams
 def disagreements(classifier: PyTorchClassifier, net: Network, x: Tensor, *, training: bool = False) -> Iterator[str]:
     """A problem if ``classifier.predict`` and the network give different outputs for these few inputs.
 
-    Both draw the same random numbers, so a model that is merely random passes. Postprocessing defences may rescale
-    or round the outputs, but not change the predicted class; in ``training`` they play no part.
+    A model whose outputs are random cannot be compared, and passes if ``predict`` is ART's own. Postprocessing
+    defences may rescale or round the outputs, but not change the predicted class; in ``training`` they play no part.
     """
     ours, defences = net.trial(x).cpu().numpy(), classifier.postprocessing_defences
+    with net.evaluating():
+        if not _has_own_predict(classifier) and net.draws_random_numbers(x):
+            return
     try:
         with patch.object(classifier, "postprocessing_defences", []):
             raw = _predicted(classifier, net, x)
@@ -36,9 +39,13 @@ def _predicted(classifier: PyTorchClassifier, net: Network, x: Tensor) -> np.nda
         return np.asarray(classifier.predict(x.cpu().numpy().copy())).reshape(len(x), -1)
 
 
+def _has_own_predict(classifier: PyTorchClassifier) -> bool:
+    return type(classifier).predict is not PyTorchClassifier.predict or "predict" in vars(classifier)
+
+
 def _cause(classifier: PyTorchClassifier) -> str:
     model = classifier.model
-    if type(classifier).predict is not PyTorchClassifier.predict or "predict" in vars(classifier):
+    if _has_own_predict(classifier):
         return (
             f"{type(classifier).__name__} has a predict of its own (randomised smoothing, perhaps), which attacks "
             "cannot follow. Move that step into the model, or wrap the base model in a plain PyTorchClassifier."
