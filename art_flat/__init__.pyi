@@ -8,6 +8,7 @@ from .errors import RobustnessWarning as RobustnessWarning
 from .errors import TrainingError as TrainingError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.evaluate import sweep as sweep
+from .loss import AdversarialLoss as AdversarialLoss
 from .overfitting.detector import Detector as Detector
 from .runs.folder import load as load
 from .settings.guard import Guard as Guard

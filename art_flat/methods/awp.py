@@ -15,8 +15,8 @@ from art_flat.methods.base import Method, Step
 from art_flat.runtime.holder import Holder
 
 T = TypeVar("T")
-_FLOAT16_LIFT = 256.0
-"""Keeps the first pass's gradient from underflowing. Only its direction is used."""
+FLOAT16_LIFT = 256.0
+"""Keeps a weight gradient that no gradient scaler sees from underflowing."""
 
 
 class _Tape:
@@ -90,7 +90,7 @@ def perturbed_loss(method: Method, step: Step, gamma: float) -> Tensor:
     weights = {name: weight for name, weight in holder.named_parameters() if weight.requires_grad and weight.ndim > 1}
     # The guard's signals describe the real weights, so the metrics are the first run's.
     loss = loss_with({name: buffer.clone() for name, buffer in holder.named_buffers()}, step.metrics)
-    lift = _FLOAT16_LIFT if step.net.dtype == torch.float16 else 1.0
+    lift = FLOAT16_LIFT if step.net.dtype == torch.float16 else 1.0
     gradients = torch.autograd.grad(loss * lift, list(weights.values()), materialize_grads=True)
     moved = {}
     for (name, weight), gradient in zip(weights.items(), gradients, strict=True):

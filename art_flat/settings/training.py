@@ -29,6 +29,12 @@ _Decay = Annotated[
 _Classes = Annotated[Annotated[list[int | str], Field(min_length=1)] | None, BeforeValidator(_as_classes)]
 
 
+_ClassNames = Annotated[
+    Annotated[list[str], BeforeValidator(lambda names: [str(name) for name in names])] | None,
+    Setting(None, "A name for each class, for warnings and for attacking_classes."),
+]
+
+
 class LossKeywords(TypedDict, total=False):
     """What the trainers and ``AdversarialLoss`` both take."""
 
@@ -70,6 +76,23 @@ class TrainerKeywords(LossKeywords, total=False):
     cuda_graphs: Annotated[bool, Setting(True, "Whether to replay steps from CUDA graphs on a GPU.")]
 
 
+class OwnLoopKeywords(LossKeywords, total=False):
+    """The keywords of ``AdversarialLoss``. A step is one update of the weights."""
+
+    total_steps: Annotated[Count | None, Setting(None, "The length of the run, which times the ramp and the guard.")]
+    steps_per_epoch: Annotated[Count | None, Setting(None, "With it, random draws are those that the trainers make.")]
+    eps_ramp_steps: Annotated[
+        NonNegative | None,
+        Setting(None, "How long the radius takes to grow from 0; by default a tenth of total_steps, or else 200."),
+    ]
+    awp_warmup_steps: Annotated[NonNegative, Setting(0.0, "The steps before weight perturbation begins.")]
+    accumulate: Annotated[Count, Setting(1, "How many calls make one step, if the loop accumulates gradients.")]
+    probe_data: Annotated[
+        Any, Setting(None, "Training examples (x, y) for the guard; by default it samples the first batches.")
+    ]
+    class_names: _ClassNames
+
+
 class FitKeywords(TypedDict, total=False):
     """The keywords of ``fit`` that are also recipe keys and flags."""
 
@@ -90,10 +113,7 @@ class FurtherFitArguments(FitKeywords, total=False):
         Setting(None, "Where to save after each epoch. If it holds a checkpoint of this run, training resumes."),
     ]
     shuffle: Annotated[bool, Setting(True, "Whether arrays and datasets are shuffled for each epoch.")]
-    class_names: Annotated[
-        Annotated[list[str], BeforeValidator(lambda names: [str(name) for name in names])] | None,
-        Setting(None, "A name for each class, for warnings and for attacking_classes."),
-    ]
+    class_names: _ClassNames
 
 
 class ScheduledFitArguments(FurtherFitArguments, total=False):
@@ -110,6 +130,13 @@ class FitArguments(ScheduledFitArguments, total=False):
 
 class TrainerSettings(options_from(TrainerKeywords)):  # type: ignore[misc]
     """The trainers' keywords, checked, with defaults filled in."""
+
+
+class LossSettings(options_from(OwnLoopKeywords)):  # type: ignore[misc]
+    """The settings of an ``AdversarialLoss``, checked, with defaults filled in."""
+
+    eps: Any
+    clip_values: Any
 
 
 class FitOptions(options_from(FitArguments)):  # type: ignore[misc]
