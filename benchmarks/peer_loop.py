@@ -1,12 +1,11 @@
 """The loop that a good practitioner would write for CIFAR-10 at 8/255, given so many seconds of processor time.
 
 It is FGSM from a random start (torchattacks' FFGSM) with one-cycle SGD and the settings of Wong et al., in
-channels-last. Runs this short underfit, so images are flipped and not shifted. The weights go to --out.
+channels-last. Runs this short underfit, so images are flipped and not shifted. The weights go to --out, for race.py.
 """
 
 import json
 import time
-from pathlib import Path
 
 import torch
 import torchattacks
@@ -53,7 +52,8 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             seen += len(rows)
-    torch.save(net.state_dict(), Path(options.out))
+    about = {"model": options.model, "settings": options.settings, "epochs": seen / len(x), "seconds": options.seconds}
+    torch.save(about | {"weights": net.state_dict()}, options.out)
     print(f"{seen / len(x):.1f} epochs in {time.process_time() - started:.0f} s of processor time.")
 
 

@@ -10,6 +10,7 @@ from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.examples import Examples
 from art_flat.data.splits import Found, Split, complete
+from art_flat.settings.radii import Limits
 
 CPU = torch.device("cpu")
 
@@ -47,6 +48,16 @@ def test_ascent_reaches_the_dual_norm_even_for_tiny_gradients(seed, norm):
     gradient = torch.randn_like(x)
     best = torch.linalg.vector_norm((gradient * threat.eps).flatten(1), 1 if norm == "inf" else 2, dim=1)
     close((threat.ascent(gradient * 1e-25, x) * gradient).flatten(1).sum(1), best, 1e-4)
+
+
+def test_limits_give_each_column_its_own_interval():
+    limits = Limits(down=[50, 0.1, 1.5], up=[0, 0.1, 2.5], relative=[False, True, False], whole=[False, False, True])
+    threat, x = Threat.build(limits, "inf", None, (3,), CPU), torch.tensor([[80.0, -200.0, 4.0]])
+    close(threat.box(x), (torch.tensor([[30.0, -220.0, 3.0]]), torch.tensor([[80.0, -180.0, 6.0]])))
+    moves = torch.tensor([[-50, 20, 2], [0, 0, 0], [1, 0, 0], [0, 21, 0], [0, 0, 0.5], [0, 0, -2]])
+    assert threat.contains(x.expand(6, 3), x + moves).tolist() == [True, True, False, False, False, False]
+    many = x.expand(200, 3)
+    assert threat.contains(many, threat.snap(threat.random_start(many, 2.0))).all()
 
 
 def test_augmentation_gives_every_shift_and_mirror_and_nothing_else():
