@@ -32,8 +32,8 @@ class Progress:
     def __init__(self, path: Path | None, identity: dict[str, Any], examples: int, *, keep_points: bool) -> None:
         self.path, self.identity, self.examples = path, identity, examples
         self.outcomes: dict[str, np.ndarray] = {}
-        self.unfinished: dict[str, dict[str, np.ndarray]] = {}
-        """For each attack that adapts as it goes, what it has learnt so far."""
+        self.unfinished: dict[str, dict[str, Any]] = {}
+        """For each attack that adapts as it goes, what it has learnt so far, as arrays and numbers."""
         self.points: dict[int, np.ndarray] | None = {} if keep_points else None
         self.seconds = 0.0
         self._next_save = 0.0
@@ -73,7 +73,7 @@ class Progress:
         for key, array in arrays.items():
             stage, _, name = key.rpartition("|")
             if stage:
-                self.unfinished.setdefault(stage, {})[name] = array
+                self.unfinished.setdefault(stage, {})[name] = array if array.ndim else array.item()
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:

@@ -1,4 +1,4 @@
-"""Triage's own attack: gradient ascent with momentum on one wrong class's lead over the right one."""
+"""Triage's own attack: gradient ascent, in shrinking steps, on one wrong class's lead over the right one."""
 
 import math
 from typing import NamedTuple
@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from art_flat.core.attacks import slope
-from art_flat.core.norms import TINY, per_example
+from art_flat.core.norms import per_example
 from art_flat.evaluation.judge import Judge
 
 _FIRST_STEP = 2.0
 """In radii: enough to cross the ball. Later steps shrink along a cosine."""
-_MOMENTUM = 0.5
 
 
 class Climbed(NamedTuple):
@@ -23,9 +22,12 @@ class Climbed(NamedTuple):
 
 
 @torch.no_grad()
-def climb(judge: Judge, x: Tensor, y: Tensor, targets: Tensor, steps: int, *, restart: bool) -> Climbed:
-    """Climb from the clean inputs, or with ``restart`` from random points. Nothing is read back from the device."""
+def climb(judge: Judge, x: Tensor, y: Tensor, targets: Tensor, steps: int) -> Climbed:
+    """Climb from random points. Nothing is read back from the device."""
     net, threat = judge.fast, judge.threat
+    if x.ndim == 4:
+        # That is how gradients come back, and arithmetic on mixed layouts is slow.
+        x = x.contiguous(memory_format=torch.channels_last)
     project, (lower, upper) = threat.projection(x), threat.box(x)
 
     def leads_at(outputs: Tensor) -> Tensor:
@@ -35,8 +37,8 @@ def climb(judge: Judge, x: Tensor, y: Tensor, targets: Tensor, steps: int, *, re
     def objective(outputs: Tensor, _: Tensor) -> Tensor:
         return leads_at(outputs).gather(1, targets[:, None])[:, 0]
 
-    point = threat.random_start(x) if restart else x
-    nearest, direction = point, torch.zeros_like(x)
+    point = threat.random_start(x)
+    nearest = point
     leads = torch.full((len(x), net.loss.classes), -torch.inf, device=x.device)
     for step in range(steps + 1):
         here = slope(net, point, y, objective) if step < steps else None
@@ -46,13 +48,10 @@ def climb(judge: Judge, x: Tensor, y: Tensor, targets: Tensor, steps: int, *, re
         nearest = torch.where(per_example(now.amax(1) > leads.amax(1), x), point, nearest)
         leads = torch.maximum(leads, now)
         if here is not None:
-            gradient = here.gradient.nan_to_num(0.0)
-            size = per_example(gradient.flatten(1).abs().mean(1), x).clamp_min(TINY)
-            direction = torch.addcdiv(_MOMENTUM * direction, gradient, size)
-            pull = direction
+            pull = here.gradient
             if not threat.ball.is_box:
                 # A step's length is shared among the features, so none of it goes to those that are at their limit.
-                pull = direction * torch.where(direction > 0, point < upper, point > lower)
+                pull = pull * torch.where(pull > 0, point < upper, point > lower)
             length = _FIRST_STEP * (1 + math.cos(math.pi * step / steps)) / 2
             point = project(point.add(threat.ascent(pull, x), alpha=length))
     return Climbed(nearest, leads)

@@ -1,114 +1,125 @@
 """Triage's bookkeeping: how close each lane has come, which lanes to attack next, and when to stop."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from art_flat.evaluation.attacks.autoattack import APGD_PASSES, UNTARGETED
 
-LADDER = (2, 10, 30, 100, 100, 100, 100, 100)
-"""The steps of the attack on each rung."""
+LADDER = (3, 10, 30, 100, 100, 100)
+"""The steps of the attack on each rung. A rung that only repeats the last is taken if that one broke something."""
 AUDIT = len(LADDER)
 
-_PATIENCE = 20_000
-"""A lane is attacked while it promises one break in so many passes."""
-_SAFETY = 1.0
-"""How far beyond the gains seen so far a rung is assumed to reach."""
+_LEAST_YIELD = 1e-5
+"""The breaks a pass for which a lane is still worth attacking."""
+_RELATIVE_YIELD = 1e-2
+"""Times the share of examples that took more than a scout to break, this is added to it. On a rough model every
+attack, APGD too, leaves some breaks unfound, and the search would have no end."""
+_SAFETY = (1.3, 1.8, 1.2, 1.0, 1.0, 1.0)
+"""How far beyond what it was seen to gain each rung is assumed to reach. On the low ones, caution is cheap."""
 _TRIAL = 16
-"""So many lanes show what a rung gains."""
-_AUDIT_SHARE = 0.25
-"""The audit's passes, as a share of those that went before it."""
+"""So many lanes give a first idea of what a rung gains."""
+_WIDENING = 1.3
+"""What an audit that breaks something does to the reach of every rung."""
+_AUDIT_SHARE = 0.1
+"""An audit's passes, as a share of those that went before it."""
 _LEAST_AUDITED = 4
 _AUDITED_RIVALS = 3
 _GAINS = np.geomspace(1e-3, 1e3, 241)
 """The edges of the bins in which gains are counted."""
+_LARGEST = 1e9
 
 
+@dataclass
 class Lanes:
-    """All that it knows lies in ``state``, which is saved, so a resumed triage makes the same choices.
+    """Its fields are saved with the progress, so that a resumed triage makes the same choices."""
 
-    :param clean: Each lane's margin before any attack, one row an example.
-    """
+    best: np.ndarray
+    """Each lane's best margin so far, one row an example."""
+    gained: np.ndarray
+    """The most that any of an example's lanes has gained."""
+    climbed: np.ndarray
+    """How many rungs each lane has taken."""
+    audited: np.ndarray
+    gains: np.ndarray = field(default_factory=lambda: np.zeros((len(LADDER), len(_GAINS) + 1), dtype=np.int64))
+    """For each rung, a histogram of what it gained."""
+    breaks: np.ndarray = field(default_factory=lambda: np.zeros(len(LADDER), dtype=np.int64))
+    queue: np.ndarray = field(default_factory=lambda: np.empty((0, 2), dtype=np.int64))
+    """The lanes to attack next, each as a row and a rival, all on one ``rung``."""
+    rung: int = 0
+    passes: int = 0
+    typical_gain: float = 0.0
+    widening: float = 1.0
+    audit_due: bool = True
+    audit_breaks: int = 0
+    audit_size: int = 0
 
-    def __init__(self, clean: np.ndarray, state: dict[str, np.ndarray]) -> None:
-        self.clean, self.state = clean, state
-        if not state:
-            state.update(
-                best=clean.copy(),
-                climbed=np.zeros(clean.shape, dtype=np.uint8),
-                audited=np.zeros(len(clean), dtype=bool),
-                gains=np.zeros((len(LADDER), len(_GAINS) + 1), dtype=np.int64),
-                queue=np.empty((0, 2), dtype=np.int64),
-                rung=np.array(0),
-                passes=np.array(0),
-                audits=np.array(0),
-                failed_audits=np.array(0),
-            )
-        self.best, self.climbed, self.audited, self.gains = (state[k] for k in ("best", "climbed", "audited", "gains"))
-
-    @property
-    def queue(self) -> np.ndarray:
-        """The lanes to attack next, each as a row and a rival, all on one ``rung``."""
-        return self.state["queue"]
-
-    @property
-    def rung(self) -> int:
-        return int(self.state["rung"])
-
-    @property
-    def passes(self) -> int:
-        return int(self.state["passes"])
+    @classmethod
+    def fresh(cls, clean: np.ndarray) -> "Lanes":
+        """From each lane's margin before any attack."""
+        best = np.nan_to_num(clean).clip(-_LARGEST, _LARGEST)
+        return cls(best, np.zeros(len(best)), np.zeros(best.shape, dtype=np.uint8), np.zeros(len(best), dtype=bool))
 
     def plan(self, standing: np.ndarray, multiple: int) -> bool:
         """Fill the queue with a multiple of so many lanes; False if the triage is over."""
         rows = np.flatnonzero(standing)
         if not len(rows):
             return False
-        rung, queue = self._next_search(rows) or (AUDIT, self._next_audit(rows))
+        self.rung, queue = self._next_search(rows) or (AUDIT, self._next_audit(rows))
         # Where a short batch would cost as much as a full one, lanes are attacked from several random starts.
-        self.state.update(rung=np.array(rung), queue=np.resize(queue, (-(-len(queue) // multiple) * multiple, 2)))
+        self.queue = np.resize(queue, (-(-len(queue) // multiple) * multiple, 2))
         return len(queue) > 0
 
-    def record(self, chosen: np.ndarray, margins: np.ndarray, broken: np.ndarray, passes: int) -> None:
-        """Take note of what the attack on the head of the queue found."""
-        rows, rivals = chosen.T
-        if self.rung == AUDIT:
-            self.audited[rows] = True
-            if broken.any():
-                self.state["failed_audits"] = self.state["audits"]
-        else:
-            lanes, first = np.unique(chosen, axis=0, return_index=True)
-            first = first[self.climbed[lanes[:, 0]].any(1)]
-            row, rival = rows[first], rivals[first]
-            gains = (margins[first, rival] - self.best[row, rival]).clip(0, 1e6) / self._scale(row)
+    def record_search(self, chosen: np.ndarray, margins: np.ndarray, clean: np.ndarray, broken: np.ndarray) -> None:
+        """Note the margins, after and before, of all the lanes of the examples at the head of the queue."""
+        (rows, rivals), margins = chosen.T, margins.clip(-_LARGEST, _LARGEST)
+        if self.typical_gain:
+            gains = (margins[np.arange(len(rows)), rivals] - self.best[rows, rivals]) / self._scale(rows)
             np.add.at(self.gains[self.rung], np.searchsorted(_GAINS, gains), 1)
-            np.maximum.at(self.best, rows, margins.clip(max=1e6))
-            self.climbed[rows, rivals] = self.rung + 1
-        self.state.update(queue=self.queue[len(chosen) :], passes=np.array(self.passes + len(chosen) * passes))
+        np.maximum.at(self.best, rows, margins)
+        np.fmax.at(self.gained, rows, np.fmax.reduce(margins - clean.clip(-_LARGEST), axis=1))
+        self.climbed[rows, rivals] = self.rung + 1
+        self.breaks[self.rung] += len(np.unique(rows[broken]))
+
+    def record_audit(self, chosen: np.ndarray, broken: np.ndarray) -> None:
+        """A break widens the search. Unless it looks like luck, it also calls for another audit."""
+        rows = np.unique(chosen[broken, 0])
+        self.audited[chosen[:, 0]] = True
+        if len(rows) and not self.audit_breaks:
+            self.widening *= _WIDENING
+        self.audit_breaks += len(rows)
+        overlooked = self.climbed[rows].max(1) <= LADDER.index(max(LADDER))
+        self.audit_due |= bool(overlooked.any() or 4 * self.audit_breaks >= self.audit_size)
 
     def _scale(self, rows: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):  # A class that the model rules out has a margin of minus infinity.
-            return np.fmax.reduce(self.best[rows] - self.clean[rows], axis=1, initial=1e-12)
+        """An example on which little was gained may only have been unlucky, so the typical gain counts too."""
+        return np.sqrt(self.gained[rows] * self.typical_gain).clip(1e-12)
 
     def _gaps(self, rows: np.ndarray) -> np.ndarray:
-        return -self.best[rows].astype(float) / self._scale(rows)[:, None]
+        return -self.best[rows] / self._scale(rows)[:, None]
 
     def _reach(self) -> np.ndarray:
         """For each rung, the gap below which a lane is worth attacking there."""
+        least_yield = _LEAST_YIELD + _RELATIVE_YIELD * self.breaks[1:].sum() / self.climbed.any(1).sum()
         reach = np.ones(len(LADDER))
         for rung, (steps, counts) in enumerate(zip(LADDER, self.gains, strict=True)):
-            if counts.sum() >= _TRIAL:
-                beyond = 1 - counts.cumsum() / counts.sum()
-                seen = min(np.argmax(beyond <= 2 * steps / _PATIENCE), len(_GAINS) - 1)
-                reach[rung] = _SAFETY * _GAINS[seen]
+            if rung > 1 and self.breaks[rung] + 1 < least_yield / 2 * counts.sum() * 2 * steps:
+                reach[rung] = 0  # It has broken far less than it promised.
+            elif counts.any():
+                share_beyond = 1 - counts.cumsum() / counts.sum()
+                edge = min(int(np.argmax(share_beyond <= 2 * steps * least_yield)), len(_GAINS) - 1)
+                reach[rung] = _SAFETY[rung] * _GAINS[edge] * (1 + _TRIAL / counts.sum())
             elif rung:
-                reach[rung] = reach[rung - 1]
+                reach[rung] = reach[rung - 1] if steps > LADDER[rung - 1] or self.breaks[rung - 1] else 0
         # The way to a high rung leads over all the lower ones.
-        return np.maximum.accumulate(reach[::-1])[::-1] * 1.5 ** self.state["failed_audits"]
+        return self.widening * np.maximum.accumulate(reach[::-1])[::-1]
 
     def _next_search(self, rows: np.ndarray) -> tuple[int, np.ndarray] | None:
         """On the lowest rung that has lanes within its reach, the nearest such lane of each example."""
         climbed = self.climbed[rows]
         if (new := ~climbed.any(1)).any():
             return 0, np.column_stack([rows[new], np.zeros_like(rows[new])])
+        self.typical_gain = self.typical_gain or max(1e-12, float(np.median(self.gained[rows])))
         gaps = self._gaps(rows)
         for rung, reach in enumerate(self._reach()):
             within = np.where((climbed == rung) & (gaps < reach), gaps, np.inf)
@@ -123,12 +134,13 @@ class Lanes:
     def _next_audit(self, rows: np.ndarray) -> np.ndarray:
         """Half of the examples are the nearest to breaking. The rest are random, in case nearness misleads."""
         rows = rows[~self.audited[rows]]
-        if self.state["audits"] > self.state["failed_audits"]:
+        if not self.audit_due:
             return self.queue
-        self.state["audits"] = self.state["audits"] + 1
         gaps = self._gaps(rows)
         rivals = np.column_stack([np.full(len(rows), UNTARGETED), gaps.argsort(1)[:, :_AUDITED_RIVALS]])
-        count = max(_LEAST_AUDITED, int(_AUDIT_SHARE * self.passes / APGD_PASSES / rivals.shape[1]))
+        affordable = int(_AUDIT_SHARE * self.passes / APGD_PASSES / rivals.shape[1])
+        count = max(_LEAST_AUDITED, len(rows) // 64, affordable, 4 * self.audit_breaks)
+        self.audit_due, self.audit_breaks, self.audit_size = False, 0, count
         nearest, others = np.split(np.argsort(gaps.min(1), kind="stable"), [count // 2])
         chosen = np.concatenate([nearest, np.random.default_rng(self.passes).permutation(others)])[:count]
         return np.column_stack([rows[chosen].repeat(rivals.shape[1]), rivals[chosen].ravel()])

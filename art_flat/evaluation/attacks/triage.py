@@ -1,12 +1,12 @@
 """Triage: scout every example briefly, then spend the passes on those that are closest to breaking.
 
 A *lane* is an example and one wrong class. Lanes go up a ladder of ever longer attacks. A lane's *gap* is the margin
-that it has left, as a share of the most that any attack has gained on its example. A lane takes its next rung only if
+that it has left, as a share of what attacks gain on its example. A lane takes its next rung only if
 that rung has been seen to gain as much as its gap. On a smooth model, longer attacks gain next to nothing and the
 search soon ends; on a rough one, it goes on.
 
 Then comes an audit: APGD-CE and APGD-T attack some of the examples that are left. A break there widens the search and
-opens it again, and the next audit is larger.
+opens it again. If the search had overlooked that example, or there are many breaks, another audit follows.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,8 @@ class _Triage(Stage):
 
     def attack(self, bench: Bench, waiting: np.ndarray) -> None:
         outcomes, unfinished, key = bench.outcomes(self.key), bench.progress.unfinished, bench.key(self.key)
-        lanes = Lanes(bench.data.margins, unfinished.setdefault(key, {}))
+        lanes = Lanes(**unfinished[key]) if key in unfinished else Lanes.fresh(bench.data.margins)
+        unfinished[key] = vars(lanes)
         standing = np.zeros(len(outcomes), dtype=bool)
         standing[waiting] = True
         any_size = bench.judge.exact.hardware.takes_any_batch_size
@@ -47,7 +48,11 @@ class _Triage(Stage):
             work = partial(self._audit, bench) if auditing else partial(_search, bench, lanes.rung)
             found = bench.shared(self.key, work, chosen, lanes.passes)
             broken = found.outcomes == BROKEN
-            lanes.record(chosen, found.margins, broken, passes)
+            if auditing:
+                lanes.record_audit(chosen, broken)
+            else:
+                lanes.record_search(chosen, found.margins, bench.data.margins[found.rows], broken)
+            lanes.queue, lanes.passes = lanes.queue[len(chosen) :], lanes.passes + len(chosen) * passes
             standing[found.rows[broken]] = False
             bench.bar.update(len(chosen) * passes)
         outcomes[standing] = HELD
@@ -65,7 +70,7 @@ def _search(bench: Bench, rung: int, chosen: np.ndarray) -> Found:
     x, y = bench.batch(rows)
     classes = torch.tensor(bench.data.rivals[rows], device=y.device)
     targets = classes.gather(1, torch.tensor(rivals, device=y.device)[:, None])[:, 0]
-    points, leads = climb(judge, x, y, targets, LADDER[rung], restart=rung > 0)
+    points, leads = climb(judge, x, y, targets, LADDER[rung])
     outcomes, claimed = torch.full_like(y, HELD), leads.amax(1) >= -judge.noise
     if bool(claimed.any()):
         checked = claimed if judge.exact.hardware.takes_any_batch_size else slice(None)
