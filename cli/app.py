@@ -12,6 +12,7 @@ from art_flat_cli.flags import option
 from art_flat_cli.startup import importing
 
 from art_flat import __version__
+from art_flat.errors import InputError
 from art_flat.recipes import parse_value
 from art_flat.settings.declaration import declared
 from art_flat.settings.run import EvaluationKeywords, RecipeKeywords, SourceKeywords
@@ -45,8 +46,14 @@ def fit(
     settings: dict[str, Any],
     recipe: flags.Recipe = None,
     out: Annotated[Path | None, option("DIR", "The run folder; by default a new one under runs/.")] = None,
-    resume: Annotated[bool, flags.switch("resume", "Continue the run in --out.")] = False,
-    overwrite: Annotated[bool, flags.switch("overwrite", "Replace the run in --out.")] = False,
+    resume: Annotated[
+        bool, flags.switch("resume", "Continue the run in --out; with more --epochs, extend it.")
+    ] = False,
+    overwrite: Annotated[
+        bool, flags.switch("overwrite", "Replace the run in --out, once the new one is trained.")
+    ] = False,
+    attacks: flags.Attacks = None,
+    examples: flags.Examples = None,
     onnx: Annotated[bool, flags.switch("onnx", "Write model.onnx as well.")] = False,
     tensorboard: Annotated[bool, flags.switch("tensorboard", "Log to tensorboard/ in the run folder.")] = False,
     json: flags.Json = False,
@@ -59,36 +66,52 @@ def fit(
 
         Config(**settings)  # --set must not reach the function's other keywords.
         extras: dict[str, Any] = {"onnx": onnx, "tensorboard": tensorboard, "verbose": not quiet}
+        extras |= {"examples": examples, **({"attacks": flags.split(attacks)} if attacks else {})}
         printing.run(fit(recipe, out=out, resume=resume, overwrite=overwrite, **extras, **settings), json)
 
 
 @app.command(cls=flags.Sectioned)
 @flags.with_settings(
-    [*declared(SourceKeywords), *declared(EvaluationKeywords), "norm", "batch_size", "precision", "seed"]
+    [
+        *declared(SourceKeywords),
+        *declared(EvaluationKeywords),
+        "norm",
+        "attacking_classes",
+        "batch_size",
+        "precision",
+        "seed",
+    ]
 )
 def evaluate(
     settings: dict[str, Any],
     target: Annotated[
-        str, typer.Argument(help="A run folder, file.py:factory with --weights, or a RobustBench model.")
+        str, typer.Argument(help="A run folder, a model.pt2, file.py:factory with --weights, or a RobustBench model.")
     ],
     attacks: flags.Attacks = None,
     eps: Annotated[list[str] | None, option("EPS", "The radius; by default the run's. Several give a sweep.")] = None,
     examples: flags.Examples = None,
+    out: Annotated[Path | None, option("PATH", "Write a page: FILE.html, or a folder for it and the JSON.")] = None,
+    fail_under: Annotated[float | None, option("SHARE", "Exit with status 3 if robust accuracy is lower.")] = None,
+    adversarial: Annotated[Path | None, option("FILE", "Save the adversarial examples as .npz.")] = None,
     plot: Annotated[Path | None, option("FILE", "Save the curve of a sweep as an image.")] = None,
     restart: Annotated[bool, flags.switch("restart", "Discard saved progress.")] = False,
     json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Measure robust accuracy; by default with APGD-CE + APGD-T. Progress is saved, and picked up again."""
+    """Measure robust accuracy; by default with the triage attack. Progress is saved, and picked up again."""
     with printing.command(quiet, "Run the same command again to continue."):
+        if fail_under is not None and not 0 <= fail_under <= 1:
+            raise InputError(f"`fail_under` is a share from 0 to 1, such as 0.6; not {fail_under:g}.")
         with importing():
-            from art_flat.runs import Config, evaluate_target
+            from art_flat.runs import Config, evaluate_target, shortfalls
 
         Config(**settings)
         radii = [radius for given in eps or [] for radius in ([given] if "=" in given else flags.split([given]))]
-        chosen = flags.split(attacks) or ["apgd"]
-        options = {"examples": examples, "restart": restart, "plot": plot, "verbose": not quiet}
-        printing.reports(evaluate_target(target, eps=radii, attacks=chosen, **(options | settings)), json)
+        options = {"examples": examples, "restart": restart, "verbose": not quiet} | ({"eps": radii} if radii else {})
+        options |= {"attacks": flags.split(attacks)} if attacks else {}
+        reports = evaluate_target(target, out=out, plot=plot, adversarial=adversarial, **options | settings)
+        printing.reports(reports, json)
+        printing.gate([] if fail_under is None else list(shortfalls(reports, fail_under)))
 
 
 @app.command()

@@ -19,7 +19,7 @@ from art_flat.errors import InputError, RobustnessWarning, TrainingError
 if TYPE_CHECKING:
     from art_flat.compare import Comparison
     from art_flat.evaluation.result import Report
-    from art_flat.runs.fitting import Run
+    from art_flat.runs.result import Run
     from art_flat.runs.submitting import Submitted
 
 
@@ -85,32 +85,15 @@ def _emit(text: str, data: Any, as_json: bool) -> None:
 
 
 def run(done: "Run", as_json: bool) -> None:
-    report, folder = done.report, done.folder.path
-    assert report is not None
-    alarms = sum(event["kind"] == "alarm" for event in done.events)
-    compiling = f", {done.compile_seconds:.1f} s of it compiling" if done.compile_seconds else ""
-    lines = [
-        f"Trained for {len(done.history)} epochs in {done.training_seconds:.1f} s{compiling} "
-        f"({done.seconds:.1f} s in all).",
-        *([f"The guard raised {alarms} alarm{'s' * (alarms > 1)}; the report has the details."] if alarms else []),
-        str(report),
-        *(f"Warning: {warning}" for warning in done.warnings),
-        f"Saved in {folder}. PGD can overstate robustness; for a figure to quote, run: art-flat evaluate {folder}",
-    ]
-    data = {
-        "out": str(folder),
-        "clean": report.clean,
-        **report.by_attack,
-        "robust": report.robust,
-        "epochs": len(done.history),
-        "training_seconds": done.training_seconds,
-        "compile_seconds": done.compile_seconds,
-        "seconds": done.seconds,
-        "events": done.events,
-        "warnings": [*done.warnings, *report.warnings],
-        "evaluation": report.to_dict(),
-    }
-    _emit("\n".join(lines), data, as_json)
+    _emit(str(done), done.to_dict(), as_json)
+
+
+def gate(shortfalls: list[str]) -> None:
+    """Exit with 3 if the results fall short."""
+    if shortfalls and _leads():
+        print("\n".join(f"Failed: {reason}" for reason in shortfalls), file=sys.stderr)
+    if shortfalls:
+        raise typer.Exit(3)
 
 
 def reports(found: "list[Report]", as_json: bool) -> None:
@@ -132,6 +115,7 @@ def submission(done: "Submitted", as_json: bool) -> None:
         f"Wrote {'a DRAFT, with no claim,' if done.draft else done.name} to {done.folder}. Nothing was sent.",
         f"RobustBench's load_model reproduces the clean accuracy of {done.clean:.2%}.",
         *([] if done.draft else [done.ranking or "To see its rank, pass a clone of RobustBench as --records."]),
+        *([f"It holds copies of your source files: {', '.join(done.copied)}."] if done.copied else []),
         *(f"To do: {step}" for step in done.to_do),
     ]
     _emit("\n".join(lines), asdict(done) | {"folder": str(done.folder)}, as_json)

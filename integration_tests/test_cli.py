@@ -16,8 +16,11 @@ from art_flat import load
 from art_flat.data import load_data
 from art_flat.recipes import shipped
 from art_flat.runs import Config, RunFolder
-from art_flat.runs.config import requested, resolve
+from art_flat.runs.config import requested
+from art_flat.runs.defaults import resolve
 from art_flat.runs.optimizers import rate_curve
+from art_flat.settings.declaration import declared
+from art_flat.settings.run import RecipeKeywords, flag, is_table
 
 
 def test_bare_fit_is_robust_on_digits():
@@ -45,7 +48,7 @@ def test_a_runs_config_is_a_recipe_that_repeats_it(digits_run):
 
 
 def resolved(recipe=None, **flags):
-    return resolve(requested(recipe, flags), (3, 32, 32), 50_000)
+    return resolve(requested(recipe, flags), (3, 32, 32), np.arange(50_000) % 10)
 
 
 def test_flags_override_the_recipe():
@@ -53,7 +56,23 @@ def test_flags_override_the_recipe():
     assert (paper.method_settings["lam"], paper.eps_ramp_epochs, paper.ema, paper.model_settings) == (1.5, 0, None, {})
     changed = resolved("flat-paper", method="fgsm", eps="16/255", optimizer="adamw")
     assert (changed.method_settings, changed.eps, changed.lr, changed.epochs) == ({}, 16 / 255, 1e-3, 50)
-    assert resolved(data="CIFAR-10") == resolved("cifar10")
+
+
+def test_without_a_gpu_the_default_is_the_laptop_recipe_and_a_named_one_stands():
+    assert resolved(data="CIFAR-10", device="cpu") == resolved("cifar10-laptop", device="cpu")
+    assert resolved(data="photos", device="cpu").model == "quicknet"
+    named = resolved("cifar10", device="cpu")
+    assert (named.model, named.epochs, named.label_smoothing) == ("resnet18", 38, 0)
+
+
+def test_every_setting_is_a_flag_and_reaches_the_trainer():
+    usage = cli("fit", "--help").stdout
+    assert [name for name in declared(RecipeKeywords) if not is_table(name) and flag(name) not in usage] == []
+    settings = ["--no-cuda-graphs", "--guard", "warn", "--set", "guard.tolerance=0.2", "--augment", "crop, flip"]
+    cli("fit", *settings, "--label-smoothing", 0.1, "--epochs", 1, "--attacks", "fgsm", "--out", "run")
+    config = RunFolder.open("run").config()
+    assert (config.guard.policy, config.guard.tolerance, config.cuda_graphs) == ("warn", 0.2, False)
+    assert (config.augment, config.precision) == ("crop", "float32")
 
 
 @pytest.mark.parametrize("name", shipped())
@@ -82,6 +101,7 @@ def test_rate_curves():
     assert rates([0, 125, 250, 499], schedule="one-cycle") == pytest.approx([0, 0.5, 1, 0], abs=0.005)
     assert rates([75, 499], schedule="linear") == pytest.approx([1, 0], abs=0.005)
     assert rates([0, 500], schedule="cosine", cycle_epochs=100) == pytest.approx([1, 0.5])
+    assert rates([15, 99, 160, 499], schedule="linear", extended_from=[10]) == pytest.approx([1, 0, 1, 0], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +121,9 @@ def test_rate_curves():
         (["--set", "nonsense"], "KEY=VALUE"),
         (["--guard", "maybe"], "guard"),
         (["--accumulate", "999"], "cannot be split"),
+        (["--epochs", "1000000000"], "--epochs"),
+        (["--batch-size", "1000000000000"], "--batch-size"),
+        (["--class-weights", "cat=2"], "Unknown class 'cat'"),
         (["--resume"], "needs the run's folder"),
         (["--resume", "--out", "nothing"], "no run to resume"),
         *([] if torch.cuda.is_available() else [(["--device", "cuda"], "sees no GPU")]),
@@ -130,7 +153,7 @@ def test_a_format_1_run_folder_opens_whole():
     run = RunFolder(Path(shutil.copytree(ROOT / "integration_tests" / "format-1", "run")))
     shutil.copy("run/data.npz", ".")
     saved, weights = run.evaluations()[0], run.weights()
-    test = run.config().load_data().test
+    test = load_data("data.npz").test
     assert (load("run").predict(test.x[:]).argmax(1) == test.y).mean() == saved.clean
     assert len(run.history()) == 2 and run.diagnostics()["surface"].shape == (7, 7)
     cli("report", "run")

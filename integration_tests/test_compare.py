@@ -4,15 +4,17 @@ import csv
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import cli, cli_json, refusal
 
 from art_flat.compare import Grid
 from art_flat.compare.grid import FOLDER
-from art_flat.evaluation.suites import check_name
+from art_flat.evaluation.attacks import check_name
 from art_flat.recipes import shipped
 from art_flat.runs import RunFolder
-from art_flat.runs.config import requested, resolve
+from art_flat.runs.config import requested
+from art_flat.runs.defaults import resolve
 
 GRID = """
 seeds = [0, 1]
@@ -99,7 +101,7 @@ def test_shipped_grids_resolve(name):
     grid = Grid.read(name)
     for row in grid.expanded():
         settings = dict(row.settings)
-        config = resolve(requested(settings.pop("recipe", None), settings), (3, 32, 32), 50_000)
+        config = resolve(requested(settings.pop("recipe", None), settings), (3, 32, 32), np.arange(10))
         assert config.guard is None or not row.published
         assert set(row.published) <= {"Clean", "Seconds", *map(str, grid.columns)}
     assert all(check_name(column.attack) for column in grid.columns.values())

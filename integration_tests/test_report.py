@@ -1,6 +1,5 @@
 """Figures, and the page in a real browser."""
 
-import re
 import shutil
 from pathlib import Path
 
@@ -53,7 +52,7 @@ def test_the_page_in_a_browser_keeps_markup_as_text(digits_run, digits):
 
     x, y = (part[digits[1] < 2] for part in digits)
     np.savez("data.npz", x=x, y=np.array([MARKUP, "</td><script>document.title=2</script>"])[y])
-    cli("fit", "--data", "data.npz", "--epochs", 2, "--out", run := "_<b>$x_$ & run")
+    cli("fit", "--data", "data.npz", "--epochs", 2, "--show-examples", "--out", run := "_<b>$x_$ & run")
     cli("report", run, digits_run, "--out", "both.html")
     with sync_playwright() as playwright:
         offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -63,25 +62,8 @@ def test_the_page_in_a_browser_keeps_markup_as_text(digits_run, digits):
         assert page.title() == f"{run}, digits" and page.locator("b, script").count() == 0
         assert MARKUP in page.inner_text("body") and "batch_size" in page.inner_text("body")
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-        assert len(widths) == 7 and min(widths) > 300
+        assert len(widths) == 8 and min(widths) > 300
         assert [url for url in requests if not url.startswith("data:")] == [address]
-
-
-def test_evaluating_draws_only_the_figures_whose_data_changed(digits_run, monkeypatch):
-    def images():
-        return re.findall(r'base64,([^"]+)"', Path("run/report.html").read_text(encoding="utf-8"))
-
-    shutil.copytree(digits_run, "run")
-    before = images()
-    history = Path("run/history.jsonl")
-    monkeypatch.setattr("art_flat.report.sections._png", lambda figure: "fresh")
-    cli("evaluate", "run", "--attacks", "fgsm", "--eps", 0.05)
-    assert [image for image in images() if image != "fresh"] == before and len(before) == 6
-    history.write_text("".join(history.read_text().splitlines(keepends=True)[:-1]))
-    cli("evaluate", "run", "--attacks", "fgsm", "--eps", 0.05)
-    assert [image for image in images() if image != "fresh"] == before[3:]
-    cli("report", "run")
-    assert set(images()) == {"fresh"}
 
 
 def test_an_unfinished_run_has_a_report_too(digits_run):

@@ -11,6 +11,7 @@ from art_flat.recipes import locate, merged, nested, read_toml, tidy_keys
 from art_flat.settings.options import Count, Number, Options, Seed
 
 FOLDER = Path(__file__).parent / "grids"
+_HEADINGS = {"autoattack": "AutoAttack", "triage": "Triage"}
 
 
 class Column(Options):
@@ -37,7 +38,7 @@ class Grid(Options):
     columns: Annotated[dict[str, Column], Field(min_length=1)] = {
         "FGSM": Column(attack="fgsm"),
         "PGD-20": Column(attack="pgd"),
-        "AutoAttack": Column(attack="autoattack"),
+        "Triage": Column(attack="triage"),
     }
     vary: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     rows: list[dict[str, Any]] = []
@@ -46,7 +47,7 @@ class Grid(Options):
     @classmethod
     def _attack_names(cls, columns: Any) -> Any:
         if isinstance(columns, list):
-            columns = {"AutoAttack" if name == "autoattack" else name.upper(): name for name in columns}
+            columns = {_HEADINGS.get(name, name.upper()): name for name in columns}
         if not isinstance(columns, dict):
             return columns
         return {name: {"attack": column} if isinstance(column, str) else column for name, column in columns.items()}
@@ -60,7 +61,7 @@ class Grid(Options):
 
     def expanded(self) -> list[Row]:
         if not self.rows and not self.vary:
-            raise InputError("There is nothing to compare. Name a grid, or give --methods or --vary.")
+            raise InputError("There is nothing to compare. Name a grid, or give `methods` or `vary`.")
         rows = []
         for values in itertools.product(*self.vary.values()):
             varied = dict(zip(self.vary, values, strict=True))

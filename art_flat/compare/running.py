@@ -14,17 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from art_flat.compare.grid import Grid, Row
-from art_flat.compare.tables import Cell, Comparison
+from art_flat.compare.tables import BALANCED, FILES, Cell, Comparison
 from art_flat.errors import Diverged, InputError, RobustnessWarning, refuse, unknown
+from art_flat.evaluation.attacks import check_name
 from art_flat.evaluation.evaluate import evaluate
 from art_flat.evaluation.result import Report
-from art_flat.evaluation.suites import check_name
 from art_flat.overfitting import diagnose, fgsm_pgd_gap
 from art_flat.recipes import merged
 from art_flat.runs.config import Config, requested
-from art_flat.runs.fitting import Run, fit
+from art_flat.runs.describing import without_folders
+from art_flat.runs.fitting import fit
+from art_flat.runs.measuring import Evaluator, as_typed
+from art_flat.runs.result import Run
 from art_flat.runtime import processes
 from art_flat.runtime.files import sole_writer, write_text
+from art_flat.runtime.ownership import refuse_foreign
 
 log = logging.getLogger("art_flat")
 
@@ -43,7 +47,8 @@ def compare(
     for column in grid.columns.values():
         check_name(column.attack)
     if processes.launch_size() > 1:
-        raise InputError("compare runs in one process. To use several GPUs, start one for each with its own --out.")
+        raise InputError("compare runs in one process. To use several GPUs, start one for each with its own `out`.")
+    refuse_foreign(folder / name for name in FILES)
     deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
     # Seeds go round the rows, so that a comparison cut short still has every row.
     digest = cache(_file_digest)
@@ -75,10 +80,10 @@ class _Job:
         own = {**row.settings, "seed": seed}
         settings = merged(*requested(own.pop("recipe", None), own))
         Config(**settings).build_method()
-        facts = {key: value for key, value in settings.items() if key not in ("data_dir", "seed")}
-        files = [str(settings.get(key, "")) for key in ("data", "weights")]
+        deciding = {key: value for key, value in settings.items() if key not in ("data_dir", "seed")}
+        files = [str(settings.get(key, "")) for key in ("data", "weights", "extra_data")]
         files += [str(settings.get(key, "")).rpartition(":")[0] for key in ("model", "method")]
-        stamp = _short_hash([facts, [digest(Path(file)) for file in files if Path(file).is_absolute()]])
+        stamp = _short_hash([deciding, [digest(Path(file)) for file in files if Path(file).is_absolute()]])
         slug = re.sub(r"[^a-z0-9.]+", "-", str(settings.get("method", "run")).rpartition(":")[2].lower())
         return cls(grid, row, settings, root / "cells" / f"{slug}-{stamp}-seed{seed}")
 
@@ -105,30 +110,36 @@ class _Job:
         write_text(self._saved, json.dumps(cell._asdict()))
 
     def _measure(self, run: Run, verbose: bool) -> Cell:
-        test, norm = run.data.test.subset(slice(self.grid.examples)), run.config.norm
+        test, norm = run.test.split.sample(self.grid.examples), run.config.norm
         reports: dict[float | None, Report] = {}
         for eps in dict.fromkeys(column.eps for column in self.grid.columns.values()):
             reports[eps] = evaluate(
                 run.classifier,
                 *test,
                 eps=run.metadata.eps if eps is None else eps,
-                norm=norm,
+                eps_label=as_typed(run.config.eps) if eps is None else None,
                 attacks=list(dict.fromkeys(c.attack for c in self.grid.columns.values() if c.eps == eps)),
                 checkpoint=self.folder / "evaluation-progress" / f"{_short_hash([eps, len(test.y)])}.npz",
-                class_names=run.metadata.classes,
-                verbose=verbose,
+                caveats=[*run.warnings, *run.test.caveats],
+                left_out=run.test.left_out,
+                **Evaluator(run.classifier, run.config, run.metadata, verbose).keywords,
             )
             run.folder.add_evaluation(reports[eps])
         figures, adapted = {"Clean": next(iter(reports.values())).clean}, []
         for name, column in self.grid.columns.items():
             figures[name] = reports[column.eps].by_attack[column.attack.lower()]
             adapted += [name] if column.attack.lower() in reports[column.eps].changes else []
-        reading = fgsm_pgd_gap(run.classifier, *test.subset(slice(1000)), eps=run.metadata.eps, norm=norm)
+        unreliable = [name for name, column in self.grid.columns.items() if reports[column.eps].unreliable]
+        if (own := reports.get(None)) is not None and own.imbalanced:
+            figures |= dict(zip(BALANCED, (own.balanced_clean, own.balanced_robust), strict=True))
+            unreliable += BALANCED[1:] * own.unreliable
+        caveats = [without_folders(warning, run.config) for report in reports.values() for warning in report.warnings]
+        reading = fgsm_pgd_gap(run.classifier, *test.sample(1000), eps=run.metadata.eps, norm=norm)
         if None in reports:
             reading = replace(reading, pgd=min(reading.pgd, reports[None].robust))
         collapsed = bool(run.config.build_method().attacks()) and diagnose(reading).grave
         per_epoch = statistics.median(record["seconds"] for record in run.history)
-        return Cell(figures, per_epoch, run.training_seconds, collapsed, adapted, len(test.y))
+        return Cell(figures, per_epoch, run.training_seconds, collapsed, adapted, len(test.y), unreliable, caveats)
 
 
 def _short_hash(value: Any) -> str:

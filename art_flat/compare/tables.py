@@ -4,15 +4,19 @@ import csv
 import io
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from art_flat.compare.grid import Grid, Row
-from art_flat.report.plots import plot_tradeoff
-from art_flat.report.sections import Section, write_page
-from art_flat.runtime.files import write_text
+from art_flat.report.page import Section, write_page
+from art_flat.report.result_plots import plot_frontier, plot_tradeoff
+from art_flat.runtime.ownership import write_own_text
+
+FILES = ("results.md", "results.csv", "results.tex", "results.html")
+BALANCED = ("Balanced clean", "Balanced robust")
+"""Further figures of a cell whose classes are imbalanced."""
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "–": "--"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "λ": r"$\lambda$", "ε": r"$\varepsilon$"}
@@ -28,6 +32,9 @@ class Cell(NamedTuple):
     collapsed: bool
     adapted: list[str]
     examples: int
+    unreliable: Sequence[str] = ()
+    """The figures that may overstate robustness."""
+    warnings: Sequence[str] = ()
 
     def figure(self, name: str) -> float | None:
         if name == "Seconds":
@@ -35,7 +42,7 @@ class Cell(NamedTuple):
         return 100 * self.accuracies[name] if name in self.accuracies else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     grid: Grid
     rows: list[Row]
@@ -54,6 +61,8 @@ class Comparison:
                 "name": row.name,
                 "seeds": len(cells),
                 "collapses": sum(c.collapsed for c in cells),
+                "unreliable": sorted({name for cell in cells for name in cell.unreliable}),
+                "warnings": list(dict.fromkeys(warning for cell in cells for warning in cell.warnings)),
             }
             for name in self._figures():
                 values = [value for cell in cells if (value := cell.figure(name)) is not None]
@@ -68,7 +77,9 @@ class Comparison:
     def table(self) -> list[list[str]]:
         rows = [["Method", *map(self._heading, self._figures()), "Collapses"]]
         for entry in self.summary():
-            figures = [_shown(**entry[name]) for name in self._figures()]
+            figures = [
+                _shown(**entry[name]) + " (unreliable)" * (name in entry["unreliable"]) for name in self._figures()
+            ]
             rows.append([entry["name"], *figures, f"{entry['collapses']}/{entry['seeds']}"])
         return rows
 
@@ -81,12 +92,18 @@ class Comparison:
         parts += [f"{self.unfinished} cells are not finished."] if self.unfinished else []
         return " ".join([*parts, self.grid.note]).strip()
 
+    def warnings(self) -> list[str]:
+        return [f"{entry['name']}: {warning}" for entry in self.summary() for warning in entry["warnings"]]
+
     def markdown(self) -> str:
-        rows = [[re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(cell.split())) for cell in row] for row in self.table()]
+        rows = [list(map(_markdown_text, row)) for row in self.table()]
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-        return "\n".join([*lines, "", self.caption(), ""])
+        notes = [self.caption(), *(f"Warning for {warning}" for warning in self.warnings())]
+        return "\n\n".join(["\n".join(lines), *map(_markdown_text, notes)]) + "\n"
+
+    __repr__ = _repr_markdown_ = markdown
 
     def latex(self) -> str:
         header, *rows = (
@@ -98,10 +115,11 @@ class Comparison:
     def csv(self) -> str:
         text, parts = io.StringIO(), ("mean", "deviation", "published")
         names = [f"{self._heading(name)} {part}" for name in self._figures() for part in parts]
-        rows: list[list[Any]] = [["Method", "Seeds", "Collapses", *names]]
+        rows: list[list[Any]] = [["Method", "Seeds", "Collapses", *names, "Unreliable"]]
         for entry in self.summary():
             values = [entry[name][part] for name in self._figures() for part in parts]
-            rows.append([entry["name"], entry["seeds"], entry["collapses"], *(v and round(v, 4) for v in values)])
+            counts, doubted = (entry["seeds"], entry["collapses"]), "; ".join(entry["unreliable"])
+            rows.append([entry["name"], *counts, *(value and round(value, 4) for value in values), doubted])
         # A spreadsheet would run a cell that starts like a formula.
         csv.writer(text).writerows(
             [re.sub(r"^(?=\s*[=+\-@])", "'", c) if isinstance(c, str) else c for c in r] for r in rows
@@ -109,27 +127,44 @@ class Comparison:
         return text.getvalue()
 
     def write(self, folder: Path) -> None:
-        for suffix, text in {"md": self.markdown(), "csv": self.csv(), "tex": self.latex()}.items():
-            write_text(folder / f"results.{suffix}", text)
-        sections = [Section("Results", self.caption(), table=self.table())]
+        for name, text in zip(FILES, (self.markdown(), self.csv(), self.latex()), strict=False):
+            write_own_text(folder / name, text)
+        sections = [Section("Results", self.caption(), table=self.table(), alerts=self.warnings())]
         own_radius = [name for name, column in self.grid.columns.items() if column.eps is None]
         attack = (own_radius or list(self.grid.columns))[-1]
-        points = {
-            name: pairs
+        clean, robust = BALANCED if self._imbalanced else ("Clean", attack)
+        measured = {
+            name + " (unreliable)" * any(attack in cell.unreliable for cell in cells): with_figures
             for name, cells in self.cells.items()
-            if (pairs := [(cell.seconds, cell.accuracies[attack]) for cell in cells if cell.seconds])
+            if (with_figures := [cell for cell in cells if robust in cell.accuracies])
         }
-        if points:
-            figure = partial(plot_tradeoff, points, self._heading(attack))
-            sections.append(Section("Robustness against training time", "One point for each seed.", figure))
-        write_page(folder / "results.html", self.grid.title, sections)
+        if measured:
+            frontier = {
+                name: [(c.accuracies[clean], c.accuracies[robust]) for c in cs] for name, cs in measured.items()
+            }
+            timed = {name: [(c.seconds or 0.0, c.accuracies[attack]) for c in cs] for name, cs in measured.items()}
+            note = "One point for each seed."
+            sections += [
+                Section("The trade-off", note, plot_frontier(frontier, balanced=self._imbalanced)),
+                Section("Robustness against training time", note, plot_tradeoff(timed, self._heading(attack))),
+            ]
+        write_page(folder / FILES[-1], self.grid.title, sections)
 
     def _figures(self) -> list[str]:
-        return ["Clean", *self.grid.columns, "Seconds"]
+        return [*BALANCED * self._imbalanced, "Clean", *self.grid.columns, "Seconds"]
+
+    @property
+    def _imbalanced(self) -> bool:
+        return any(BALANCED[0] in cell.accuracies for cells in self.cells.values() for cell in cells)
 
     def _heading(self, name: str) -> str:
         adapted = any(name in cell.adapted for cells in self.cells.values() for cell in cells)
         return "Seconds/epoch" if name == "Seconds" else name + " (adapted)" * adapted
+
+
+def _markdown_text(text: str) -> str:
+    """Text on one line, with no character left that Markdown or its usual extensions would act on."""
+    return re.sub(r"([\\|<>*_`\[\]&~$]|(?<=\w)@|:(?=//)|(?<=www)\.)", r"\\\1", " ".join(text.split()))
 
 
 def _shown(mean: float | None, deviation: float | None, published: float | None) -> str:

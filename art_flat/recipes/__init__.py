@@ -14,9 +14,13 @@ def shipped(folder: Path = FOLDER) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.toml"))
 
 
+def is_shipped(name: str | Path, folder: Path = FOLDER) -> bool:
+    return str(name).lower() in shipped(folder)
+
+
 def locate(name: str | Path, folder: Path = FOLDER, kind: str = "recipe") -> Path:
     """A shipped file by its name, or the user's own by its path."""
-    if str(name).lower() in shipped(folder):
+    if is_shipped(name, folder):
         return folder / f"{str(name).lower()}.toml"
     if not Path(name).is_file():
         raise InputError(f"There is no file {name}. " + unknown(kind, str(name), shipped(folder)))
@@ -57,10 +61,14 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
     settings = tidy_keys(read_toml(path), path)
     if not settings:
         raise InputError(f"{path} holds no settings.")
-    for key in ("data", "weights", "label", "model", "method"):
+    for key in ("data", "weights", "label", "model", "method", "extra_data", "image_dir"):
         value = settings.get(key)
         file = value.rpartition(":")[0] if isinstance(value, str) and ".py:" in value else value
-        if isinstance(file, str) and ("." in file or "/" in file or key == "data") and (path.parent / file).exists():
+        if (
+            isinstance(file, str)
+            and ("." in file or "/" in file or key.endswith(("data", "_dir")))
+            and (path.parent / file).exists()
+        ):
             settings[key] = str(path.parent.resolve() / str(value))
     return settings
 

@@ -8,14 +8,14 @@ from art_flat.report.plots import (
     plot_loss_curve,
     plot_loss_surface,
     plot_signals,
-    plot_sweep,
-    plot_tradeoff,
 )
+from art_flat.report.result_plots import plot_frontier, plot_sweep, plot_tradeoff
 
 __all__ = [
     "diagnostics",
     "plot_accuracy",
     "plot_examples",
+    "plot_frontier",
     "plot_loss",
     "plot_loss_curve",
     "plot_loss_surface",

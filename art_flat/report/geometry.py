@@ -15,6 +15,8 @@ from art_flat.overfitting.probe import Probe
 from art_flat.overfitting.signals import measure
 
 _SHOWN = 8
+EXAMPLE_ARRAYS = ("clean", "adversarial", "labels", "clean_predictions", "adversarial_predictions")
+"""The part of the diagnostics that holds examples of the data."""
 
 
 def diagnostics(

@@ -1,7 +1,11 @@
 from .config import Config as Config
 from .evaluating import evaluate_target as evaluate_target
+from .evaluating import shortfalls as shortfalls
 from .fitting import fit as fit
 from .folder import RunFolder as RunFolder
 from .folder import load as load
 from .reporting import write_report as write_report
+from .result import Run as Run
+from .serving import encode_rows as encode_rows
+from .serving import read_images as read_images
 from .submitting import submit as submit

@@ -2,222 +2,186 @@
 
 import hashlib
 import logging
-import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout, suppress
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
-import torch
-from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
-from art_flat.data.examples import Examples, data_digest
-from art_flat.data.loading import default_data_dir
-from art_flat.data.splits import Found, Split, complete, stratified_order
-from art_flat.errors import InputError, refuse, unknown
-from art_flat.evaluation.evaluate import evaluate
+from art_flat.data.reading import default_data_dir
+from art_flat.errors import InputError
+from art_flat.evaluation import DEFAULT_ATTACKS
+from art_flat.evaluation.evaluate import evaluate, sweep
 from art_flat.evaluation.result import Report
-from art_flat.evaluation.tracks import track_for
-from art_flat.evaluation.zoo import import_robustbench, zoo_advice
-from art_flat.report import plot_sweep
-from art_flat.runs.config import Config, normalised
-from art_flat.runs.folder import Metadata, RunFolder, load
-from art_flat.runs.preparing import prepare
-from art_flat.runs.reporting import write_report
+from art_flat.report.outcome import Curves, leading_figures
+from art_flat.report.page import save_figure
+from art_flat.report.result_plots import plot_sweep
+from art_flat.runs.config import InMemory
+from art_flat.runs.folder import RunFolder, to_json
+from art_flat.runs.measuring import Evaluator, as_typed, out_of
+from art_flat.runs.preparing import radius_for
+from art_flat.runs.reporting import Subject, refresh_page, write_subjects
+from art_flat.runs.sources import split_objects
+from art_flat.runs.targets import Target, open_target, run_behind
 from art_flat.runtime import processes
 from art_flat.runtime.files import sole_writer
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
-from art_flat.settings.names import name_key
-from art_flat.settings.radii import read_bounds, read_eps
+from art_flat.runtime.ownership import refuse_foreign, write_own_text
+from art_flat.runtime.weights import state_digest
+from art_flat.settings.declaration import spelt_out
+from art_flat.settings.options import Precision
+from art_flat.settings.run import FORMAT, EvaluationKeywords
 
 log = logging.getLogger("art_flat")
 
 
 @plain_torch()
+@spelt_out
 def evaluate_target(
-    target: str | Path,
+    target: str | Path | nn.Module,
     *,
-    eps: Sequence[Any] = (),
-    attacks: Sequence[str] = ("apgd",),
+    data: "str | Path | InMemory | None" = None,
+    model: str | nn.Module | None = None,
+    eps: float | str | Sequence[float | str | dict[str, float | str]] = (),
+    norm: str | float | None = None,
+    attacking_classes: Sequence[str | int] | None = None,
+    attacks: Sequence[str] = DEFAULT_ATTACKS,
     examples: int | None = None,
     restart: bool = False,
+    out: str | Path | None = None,
     plot: str | Path | None = None,
+    adversarial: str | Path | None = None,
     seed: int = 0,
     batch_size: int | None = None,
-    precision: str = "auto",
+    precision: Precision = "auto",
     verbose: bool = True,
-    **settings: Any,
+    **settings: Unpack[EvaluationKeywords],
 ) -> list[Report]:
     """What ``art-flat evaluate`` does: one report for each radius in ``eps``, by default the run's or track's own.
 
-    :param target: A run folder, which gets the results and a new report; a model such as ``file.py:factory``, with
-        ``weights`` and ``data``; or the name of a RobustBench model.
-    :param examples: Use the first so many test examples.
+    :param target: A run folder, which gets the results and a new page; its ``best.pt``; a ``model.pt2``; a model such
+        as ``file.py:factory`` with ``weights``; a model object; or the name of a RobustBench model.
+    :param data: As for ``fit``; by default the run's own.
+    :param model: Where a run's own model code has moved to.
+    :param examples: Use a sample of so many test examples.
     :param restart: Discard saved progress, which is kept in the run folder, or else in the data folder.
+    :param out: A page ending in ``.html``, or a folder for ``report.html`` and ``evaluation.json``.
     :param plot: An image file for the curve of accuracy against the radius.
-    :param settings: Recipe keys about the data, model, norm, bounds and device.
+    :param adversarial: An ``.npz`` file for the adversarial examples.
     """
     if examples is not None and examples < 1:
-        raise InputError("examples must be at least 1.")
+        raise InputError("`examples` must be at least 1.")
     if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError("The plot's file must end in .png, .svg or .pdf.")
-    run = RunFolder.open(target) if Path(target).is_dir() else None
-    hardware = Hardware.named(settings.get("device", "auto"))
-    device = hardware.device.type
-    processes.join(hardware.device)
+        raise InputError("The file for `plot` must end in .png, .svg or .pdf.")
+    outputs = _output_files(out)
+    refuse_foreign([*outputs, *([Path(plot)] if plot else [])])
+    radii = [eps] if isinstance(eps, str | float | int | dict) else list(eps)
+    if isinstance(target, nn.Module):
+        target, model = "", target
+    named = {"data": data, "model": model, "norm": norm, "attacking_classes": attacking_classes}
+    given, objects = split_objects({**{key: value for key, value in named.items() if value is not None}, **settings})
+    processes.join(Hardware.named(given.get("device", "auto")).device)
+    run = run_behind(target)
+    keeps_results = run is not None and run.path == Path(target)
+    if run is not None and keeps_results and not os.access(run.path, os.W_OK):
+        log.info("%s is read-only, so the results are not saved there. Pass `out` to keep them.", run.path)
+        keeps_results = False
+    home = run if keeps_results else None
     with ExitStack() as stack:
-        if run is not None:
-            processes.on_leader(lambda: stack.enter_context(sole_writer(run.path)))
-            config, metadata, classifier, split = processes.leader_first(lambda: _from_run(run, settings, device))
-            saves = run.path / "evaluation-progress"
+        if home is not None:
+            processes.on_leader(lambda: stack.enter_context(sole_writer(home.path)))
+        first = {"eps": radii[0]} if radii else {}
+        opened = processes.leader_first(lambda: open_target(str(target), run, given | first, objects))
+        evaluator = Evaluator(opened.classifier, opened.config, opened.metadata, verbose)
+        split, labels = opened.test.split.sample(examples), list(map(as_typed, radii or [opened.config.eps]))
+        resolved = [radius_for(radius, opened.config, opened.metadata) for radius in radii] or [opened.metadata.eps]
+        progress = _progress_file(home, opened, [split.x.digest, resolved, seed])
+        if restart and progress is not None:
+            processes.on_leader(lambda: _discard(progress))
+        options = evaluator.keywords | {
+            "attacks": attacks,
+            "adversarial": adversarial or False,
+            "caveats": list(dict.fromkeys([*opened.caveats, *opened.test.caveats])),
+            "left_out": opened.test.left_out,
+            "checkpoint": progress,
+            "seed": seed,
+            "batch_size": batch_size,
+            "precision": precision,
+        }
+        if len(resolved) == 1:
+            found = [evaluate(opened.classifier, *split, eps=resolved[0], eps_label=labels[0], **options)]
         else:
-            open_it = _from_weights if ":" in str(target) or "weights" in settings else _from_zoo
-            first = {"eps": eps[0]} if eps else {}
-            config, metadata, classifier, split = processes.leader_first(
-                lambda: open_it(str(target), settings | first, device)
-            )
-            saves = Path(config.data_dir or default_data_dir()) / "evaluation-progress"
-        if config.norm != (run.config() if run else config).norm and not eps:
-            raise InputError("The run was trained for another norm, so give --eps as well.")
-        split = split.subset(slice(examples))
-        reports = []
-        for radius in [read_eps(e, metadata.columns, metadata.spread, len(metadata.shape)) for e in eps] or [
-            metadata.eps
-        ]:
-            whose = None if run else (normalised({"data": target})["data"], config.weights)
-            question = (whose, config.data, len(split.y), config.norm, radius, metadata.bounds, seed)
-            checkpoint = saves / f"{hashlib.sha256(repr(question).encode()).hexdigest()[:16]}.npz"
-            if restart:
-                processes.on_leader(partial(checkpoint.unlink, missing_ok=True))
-            options = {"seed": seed, "batch_size": batch_size, "precision": precision, "verbose": verbose}
-            report = evaluate(
-                classifier,
-                *split,
-                eps=radius,
-                norm=config.norm,
-                attacks=attacks,
-                checkpoint=checkpoint,
-                class_names=metadata.classes,
-                **options,
-            )
-            reports.append(report)
-            if run is not None:
-                processes.on_leader(partial(run.add_evaluation, report))
-        if run is not None:
-            processes.on_leader(lambda: write_report([run.path], run.path / "report.html", redraw=False))
+            found = sweep(opened.classifier, *split, eps=resolved, eps_labels=labels, **options)
+        reports = [out_of(report, opened.test) for report in found]
+        if home is not None:
+            for report in reports:
+                processes.on_leader(partial(home.add_evaluation, report))
+            processes.on_leader(lambda: refresh_page(home))
     if plot is not None:
-        processes.on_leader(lambda: plot_sweep(reports).savefig(plot))
+        processes.on_leader(lambda: save_figure(plot_sweep(reports), Path(plot)))
+    if outputs:
+        _write_outputs(outputs, opened, evaluator, reports)
     return reports
 
 
-_Opened = tuple[Config, Metadata, PyTorchClassifier, Split]
+def shortfalls(reports: Sequence[Report], least: float) -> Iterator[str]:
+    """Why these results do not show a robust accuracy of ``least``. It is the test of ``--fail-under``."""
+    for report in reports:
+        where = f"at {report.threat_label}"
+        if report.robust < least:
+            yield f"Robust accuracy {where} is {report.robust:.2%}, below {least:.2%}."
+        elif leading_figures(report)[1] < least:
+            yield f"Balanced robust accuracy {where} is {report.balanced_robust:.2%}, below {least:.2%}."
+        elif report.unreliable and least > 0:
+            yield f"Robust accuracy {where} is unreliable, so it cannot be shown to reach {least:.2%}."
 
 
-def _from_run(run: RunFolder, settings: dict[str, Any], device: str) -> _Opened:
-    refuse(f"A run folder has its own {name}." for name in ("weights", "mean", "std") if name in settings)
-    trained, metadata = run.config(), run.metadata()
-    config = trained.changed(**settings)
-    if "bounds" in settings:
-        metadata = metadata.model_copy(update={"bounds": read_bounds(config.bounds, metadata.columns)})
-    classifier = metadata.classifier(load(run.path, device=device, model=settings.get("model")).model, device)
-    return config, metadata, classifier, held_out(config, metadata, same_source=config.data == trained.data)
+def _output_files(out: str | Path | None) -> list[Path]:
+    """The page, and the JSON file if there is a folder for it."""
+    if out is None:
+        return []
+    path = Path(out)
+    if path.suffix.lower() in (".html", ".htm"):
+        return [path]
+    if path.is_file() or (path.suffix.lower() in (".json", ".pdf", ".png") and not path.exists()):
+        raise InputError(f"`out` takes a folder, or a page ending in .html; not {path}.")
+    return [path / "report.html", path / "evaluation.json"]
 
 
-def held_out(config: Config, metadata: Metadata, *, same_source: bool = True) -> Split:
-    """A run's own test split, recognised by content wherever the data now is; or all of some other data."""
-    if Path(config.data).is_dir() and len(metadata.shape) == 3 and config.image_size is None:
-        config = config.changed(image_size=metadata.shape[1:])
-    found = config.read_source()
-    with suppress(InputError):  # Data too small to split is not the run's own.
-        test = complete(found, validation=0, limit=None).test
-        if data_digest(test.x, torch.from_numpy(test.y)) == metadata.test_sha256:
-            return test
-    if same_source:
-        raise InputError(
-            f"The data at {config.data} has changed since training, so its test split may hold training examples. "
-            "Restore it, or pass a separate test set with --data."
-        )
-    return _aligned(found, metadata)
+def _progress_file(home: RunFolder | None, opened: Target, question: list[Any]) -> Path | None:
+    """Each question about each set of weights has a file of its own; none where nothing can be written."""
+    config = opened.config
+    folder = (home.path if home else Path(config.data_dir or default_data_dir())) / "evaluation-progress"
+    if not os.access(next(place for place in (folder, *folder.absolute().parents) if place.exists()), os.W_OK):
+        return None
+    weights = state_digest(opened.classifier.model.state_dict())
+    identity = [weights, config.norm, config.attacking_classes, opened.metadata.bounds, *question]
+    return folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.npz"
 
 
-def _whole_or_test(found: Found) -> Split:
-    if found.test is not None:
-        return found.test
-    log.info("The data has no test split, so all of it is used. Figures mean little if the model was trained on it.")
-    return found.train.subset(stratified_order(found.train.y))
+def _discard(progress: Path) -> None:
+    """A sweep has a numbered file for each radius."""
+    for path in progress.parent.glob(f"{progress.stem}*"):
+        path.unlink()
 
 
-def _aligned(found: Found, metadata: Metadata) -> Split:
-    """Other data in the run's own order of classes and columns."""
-    x, y = _whole_or_test(found)
-    if metadata.columns and found.columns:
-        at = {name_key(name): index for index, name in enumerate(found.columns)}
-        refuse(f"The data has no column {name!r}." for name in metadata.columns if name_key(name) not in at)
-        x = Examples.of(x[:][:, [at[name_key(name)] for name in metadata.columns]])
-    return Split(x, np.array(_class_places(found.classes, metadata.classes))[y])
+def _write_outputs(outputs: list[Path], opened: Target, evaluator: Evaluator, reports: list[Report]) -> None:
+    curves, split = None, opened.test.split
+    if len(reports) == 1:
+        count = evaluator.curve_examples(reports[0])
+        curves = Curves(count, None, evaluator.curve(split.sample(count)))
 
+    def write() -> None:
+        config, measured = opened.config, evaluator.diagnostics(split)
+        subject = Subject(config, opened.metadata, reports, measured, curves=curves)
+        write_subjects({opened.name: subject}, outputs[0])
+        for path in outputs[1:]:
+            content = {"format": FORMAT, "results": [report.to_dict() for report in reports]}
+            write_own_text(path, to_json(content, indent=2) + "\n")
+        log.info("The page is %s.", outputs[0])
 
-def _class_places(names: list[str], known: list[str]) -> list[int]:
-    """Classes are matched by name; by position where one side has only numbers, as an .npz copy of a named set does."""
-    place = {name_key(name): index for index, name in enumerate(known)} | {name: i for i, name in enumerate(known)}
-    if not any(map(str.isdecimal, known)):
-        place |= {str(index): index for index in range(len(known))}
-    elif known == [str(index) for index in range(len(names))] and not any(map(str.isdecimal, names)):
-        return list(range(len(names)))
-    refuse(unknown("class", name, known) for name in names if name not in place and name_key(name) not in place)
-    return [place[name if name in place else name_key(name)] for name in names]
-
-
-def _from_weights(target: str, settings: dict[str, Any], device: str) -> _Opened:
-    refuse(f"Evaluating {target} needs --{name}." for name in ("weights", "data", "eps") if name not in settings)
-    config = Config(**normalised({**settings, "model": target}))
-    found = config.read_source()
-    split = _whole_or_test(found)
-    model, metadata = prepare(config, found.train.x, found.classes, found.bounds, found.columns, training=False)
-    return config, metadata, metadata.classifier(model.eval(), device), split
-
-
-def _from_zoo(name: str, settings: dict[str, Any], device: str) -> _Opened:
-    config = Config(**normalised({"data": "cifar10", **settings}))
-    robustbench = import_robustbench()
-    zoo = {
-        (dataset.value, threat.value, model)
-        for dataset, threats in robustbench.model_zoo.model_dicts.items()
-        for threat, models in threats.items()
-        for model in models
-    }
-    if name not in {model for _, _, model in zoo}:
-        raise InputError(
-            f"{name} is not a run folder, a file.py:factory or a RobustBench model." + zoo_advice(robustbench)
-        )
-    found = config.read_source()
-    track = track_for(len(found.classes), config.norm)
-    if track is None or (track.dataset, track.threat, name) not in zoo:
-        homes = ", ".join(sorted(f"{dataset} {threat}" for dataset, threat, model in zoo if model == name))
-        raise InputError(
-            f"{name} is a model for {homes}. Choose --data and --norm to match; ImageNet is not supported."
-        )
-    folder = Path(config.data_dir or default_data_dir()) / "robustbench"
-    try:
-        with redirect_stdout(sys.stderr):
-            model = robustbench.load_model(name, folder, track.dataset, track.threat)
-    except Exception as error:  # Its downloader raises many kinds.
-        path = folder / track.dataset / track.threat / f"{name}.pt"
-        raise InputError(
-            f"RobustBench could not load {name}: {error}. If the download failed, put it at {path}."
-        ) from error
-    split = _whole_or_test(found)
-    radius = read_eps(config.eps if config.eps is not None else track.eps, None, None, 3)
-    metadata = Metadata(
-        shape=split.x.shape[1:],
-        classes=found.classes,
-        outputs=track.classes,
-        eps=radius,
-        bounds=found.bounds,
-        mean=[0],
-        std=[1],
-    )
-    return config, metadata, metadata.classifier(model, device), split
+    processes.on_leader(write)

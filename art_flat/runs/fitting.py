@@ -1,222 +1,169 @@
-"""A whole run: from a recipe to a folder with a model, its figures and a report."""
+"""A whole run: from a recipe to a folder with a model, its figures and a page."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import torch
-from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
-from art_flat.data.examples import data_digest
-from art_flat.data.sources import Layout, batch_spans
-from art_flat.data.splits import Data
-from art_flat.engine.callbacks import Record, TensorBoard
-from art_flat.errors import InputError, brief, refuse
-from art_flat.evaluation.evaluate import evaluate
-from art_flat.evaluation.result import Report, eps_text
+from art_flat.engine.callbacks import TensorBoard
+from art_flat.errors import InputError
+from art_flat.evaluation.attacks import check_name
+from art_flat.evaluation.result import Report
 from art_flat.models.export import export, require_onnx
-from art_flat.overfitting.guard import GRAVE_EVENTS
+from art_flat.models.weights import bare_state
 from art_flat.recipes import merged
-from art_flat.report.geometry import diagnostics
-from art_flat.runs.claiming import claimed, free_name
-from art_flat.runs.config import Config, requested, resolve
-from art_flat.runs.folder import Metadata, RunFolder
-from art_flat.runs.optimizers import optimizer_for, rate_curve
-from art_flat.runs.preparing import prepare
-from art_flat.runs.reporting import write_report
+from art_flat.report.outcome import Curves
+from art_flat.runs.claiming import claimed, free_name, holds_run, settle
+from art_flat.runs.config import Config, InMemory, requested
+from art_flat.runs.folder import RunFolder, same_question
+from art_flat.runs.job import Job, settings_of_sitting
+from art_flat.runs.measuring import FINAL_ATTACKS
+from art_flat.runs.reporting import refresh_page
+from art_flat.runs.result import Run
+from art_flat.runs.sources import split_objects
 from art_flat.runtime import processes
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
-from art_flat.runtime.weights import is_small
-from art_flat.settings.declaration import declared
-from art_flat.settings.training import TrainerKeywords
-from art_flat.trainers import FastAdversarialTrainer
+from art_flat.runtime.ownership import is_foreign, refuse_foreign, replacing_own
+from art_flat.settings.declaration import spelt_out
+from art_flat.settings.run import RunKeywords
 
 log = logging.getLogger("art_flat")
 
-_FREE_ON_RESUME = ("device", "data_dir", "compile", "data")
-"""Settings that may change between sittings. The data may move, because its content is checked."""
-
-
-@dataclass(frozen=True)
-class Run:
-    folder: RunFolder
-    config: Config
-    metadata: Metadata
-    data: Data
-    classifier: PyTorchClassifier
-    history: list[Record]
-    finished: bool
-    """False if a callback stopped it early; ``resume`` continues it."""
-    report: Report | None
-    seconds: float
-
-    @property
-    def training_seconds(self) -> float:
-        return sum(record["seconds"] for record in self.history)
-
-    @property
-    def compile_seconds(self) -> float:
-        """The part of ``training_seconds`` that went on ``torch.compile``."""
-        return sum(record.get("compile_seconds", 0.0) for record in self.history)
-
-    @property
-    def events(self) -> list[Record]:
-        return [event for record in self.history for event in record["events"]]
-
-    @property
-    def warnings(self) -> list[str]:
-        return [event["message"] for event in self.events if event["kind"] in GRAVE_EVENTS]
-
 
 @plain_torch()
+@spelt_out
 def fit(
     recipe: str | Path | None = None,
     *,
+    data: "str | Path | InMemory | None" = None,
+    model: str | nn.Module | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    attacks: Sequence[str] = FINAL_ATTACKS,
+    examples: int | None = None,
     onnx: bool = False,
     tensorboard: bool = False,
     extras: bool = True,
     callbacks: Sequence[Any] = (),
     verbose: bool = True,
-    **settings: Any,
+    **settings: Unpack[RunKeywords],
 ) -> Run:
-    """What ``art-flat fit`` does. ``settings`` are recipe keys, and override the recipe.
+    """What ``art-flat fit`` does. Keywords override the recipe, and what both leave open suits the data and the model.
 
-    :param extras: Whether to evaluate on the test split, export the model and write the report.
+    :param recipe: A shipped recipe's name, or a TOML file.
+    :param data: A data set's name or a path; or ``(x, y)``, a ``Dataset`` or a ``DataFrame``; or a dict of those under
+        ``"train"`` and ``"test"``.
+    :param model: A model's name, or the model itself. A copy of that is trained, starting from its weights.
+    :param out: The run folder; by default a new one under ``runs/``.
+    :param resume: Continue the run in ``out``. With more ``epochs``, a finished run is extended.
+    :param overwrite: Replace the run in ``out``, once the new one has finished training.
+    :param attacks: Those of the final evaluation.
+    :param examples: How many test examples that takes; by default all, or a sample where all would take long.
+    :param onnx: Whether to write ``model.onnx`` as well.
+    :param tensorboard: Whether to log to ``tensorboard/`` in the run folder.
+    :param extras: Whether to evaluate on the test split, export the model and write the page.
+    :param callbacks: As for the trainers.
+    :param verbose: Whether to show progress bars.
     """
     started = time.perf_counter()
-    if resume and (out is None or overwrite):
-        raise InputError("--resume needs the run's folder as --out, and cannot go with --overwrite.")
+    attacks = [check_name(name) for name in attacks]
+    if examples is not None and examples < 1:
+        raise InputError("`examples` must be at least 1.")
+    if resume and out is None:
+        raise InputError("`resume` needs the run's folder as `out`.")
     if onnx:
         require_onnx()
-    layers = requested(recipe, settings)
+    sources = {name: value for name, value in {"data": data, "model": model}.items() if value is not None}
+    keywords, objects = split_objects({**sources, **settings})
+    layers = requested(recipe, keywords)
     asked = merged(*layers)
     processes.join(Hardware.named(Config(**asked).device).device)
-    if resume and out is not None and not asked and not (Path(out) / "config.toml").exists():
-        raise InputError(f"{out} holds no run to resume. Start it again with the original command.")
-    folder = RunFolder(Path(out or processes.on_leader(lambda: free_name(Path(asked.get("data", "digits")).stem))))
+    path = Path(out or processes.on_leader(lambda: free_name(Path(asked.get("data", "digits")).stem.strip("<>"))))
+    if resume and not asked and not holds_run(path):
+        raise InputError(f"{path} holds no run to resume. Start it again with the original command.")
     with ExitStack() as stack:
-        processes.on_leader(lambda: stack.enter_context(claimed(folder.path, resume=resume, overwrite=overwrite)))
-        layers = processes.on_leader(lambda: _begin(folder, layers))
-        hooks = [*callbacks, *([TensorBoard(folder.path / "tensorboard")] if tensorboard else [])]
-        config, metadata, data, trainer = _train(folder, layers, hooks, verbose)
-        classifier, history, report = trainer.get_classifier(), trainer.history, None
-        finished = len(history) == config.epochs or trainer.stopped
-        processes.on_leader(lambda: folder.write_history(history))
-        if finished:
-            processes.on_leader(lambda: folder.write_weights(classifier.model))
-        if finished and extras:
-            report = _conclude(folder, config, metadata, data, classifier, onnx=onnx, verbose=verbose)
-    return Run(folder, config, metadata, data, classifier, history, finished, report, time.perf_counter() - started)
-
-
-def _begin(folder: RunFolder, layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Record the request now, so that a run killed while reading its data can resume; or check them on resuming."""
-    if not (folder.path / "config.toml").exists():
-        folder.write_config(merged(*layers))
-        return layers
-    saved = folder.saved()
-    earlier = {key: value for key, value in saved.items() if key != "found"}
-    if "found" in saved:
-        metadata = folder.metadata()
-        was, now = (
-            dict(resolve(both, metadata.shape, metadata.train_examples)) for both in ([earlier], [earlier, *layers])
-        )
-        refuse(
-            f"Cannot resume {folder.path}: {name} was {brief(was[name])}, and is now {brief(now[name])}. "
-            "Leave it as it was, or train into a new folder."
-            for name in was
-            if was[name] != now[name] and name not in _FREE_ON_RESUME
-        )
-    return [earlier, *layers]
-
-
-def _train(
-    folder: RunFolder, layers: list[dict[str, Any]], hooks: list[Any], verbose: bool
-) -> tuple[Config, Metadata, Data, FastAdversarialTrainer]:
-    asked = merged(*layers)
-    data = processes.leader_first(Config(**asked).load_data)
-    config = resolve(layers, data.shape, len(data.train.y))
-    if len(data.shape) == 3 and data.bounds != (0.0, 1.0) and "eps" not in asked:
-        raise InputError("These images are not in 0..1, so there is no usual eps. Pass --eps in their own units.")
-    model, metadata = prepare(config, data.train.x, data.classes, data.bounds, data.columns)
-    test = data_digest(data.test.x, torch.from_numpy(data.test.y))
-    metadata = metadata.model_copy(update={"train_examples": len(data.train.y), "test_sha256": test})
-    earlier = processes.on_leader(lambda: folder.saved().get("found"))
-    if earlier is not None and earlier["test_sha256"] != test:
-        raise InputError(f"Cannot resume {folder.path}: the data has changed. Restore it, or train into a new folder.")
-    device = Hardware.named(config.device).device.type
-    optimizer = optimizer_for(config, model.to(device))
-    layout = Layout(torch.device(device), world=processes.world(), parts=config.accumulate)
-    steps = len(batch_spans(len(data.train.y), config.batch_size, layout))
-    trainer = FastAdversarialTrainer(
-        metadata.classifier(model, device, optimizer),
-        config.build_method(),
-        eps=metadata.eps,
-        verbose=verbose,
-        **{name: getattr(config, name) for name in declared(TrainerKeywords)},
-    )
-    if earlier is None:
-        processes.on_leader(lambda: folder.write_config(config.as_recipe(), metadata))
-    if processes.rank() == 0:
-        _introduce(folder, config, data, device)
-    trainer.fit(
-        *data.train,
-        config.batch_size,
-        config.epochs,
-        validation_data=data.validation,
-        scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, rate_curve(config, steps)),
-        scheduler_interval="step",
-        callbacks=[lambda _: processes.on_leader(lambda: folder.write_history(trainer.history)), *hooks],
-        checkpoint_dir=folder.path,
-    )
-    if earlier is not None:
-        processes.on_leader(lambda: folder.write_config(config.as_recipe(), metadata))
-    return config, metadata, data, trainer
-
-
-def _introduce(folder: RunFolder, config: Config, data: Data, device: str) -> None:
-    for note in data.notes:
-        log.info("%s", note)
-    sizes = [0 if split is None else len(split.y) for split in (data.train, data.validation, data.test)]
-    log.info("Data: %d training, %d validation and %d test examples in %d classes.", *sizes, len(data.classes))
-    eps = eps_text(config.eps) if isinstance(config.eps, float) else config.eps
-    what = f"{config.model} with {config.method} at L{config.norm} eps {eps} for {config.epochs} epochs"
-    log.info("Training %s on the %s, into %s", what, "GPU" if device == "cuda" else "CPU", folder.path)
-
-
-def _conclude(
-    folder: RunFolder,
-    config: Config,
-    metadata: Metadata,
-    data: Data,
-    classifier: PyTorchClassifier,
-    *,
-    onnx: bool,
-    verbose: bool,
-) -> Report:
-    threat: dict[str, Any] = {"eps": metadata.eps, "norm": config.norm}
-    report = evaluate(
-        classifier, *data.test, attacks=["fgsm", "pgd"], class_names=data.classes, verbose=verbose, **threat
+        place = processes.on_leader(lambda: stack.enter_context(claimed(path, resume=resume, overwrite=overwrite)))
+        layers = processes.on_leader(lambda: settings_of_sitting(RunFolder(place), layers))
+        job = Job.prepare(RunFolder(place), layers, objects, verbose=verbose)
+        examples = examples or job.evaluator.final_examples(job.ready.test.split)
+        if not job.trained:
+            refuse_foreign([path / "model.onnx"] if onnx else [])
+            job.begin()
+            log.info("The run folder is %s.", path)
+            if extras and job.measurable:
+                _measure_start(job, attacks, examples)
+            job.train([*callbacks, *([TensorBoard(job.folder.path / "tensorboard")] if tensorboard else [])])
+        history, report, before = job.folder.history(), None, None
+        if job.trained:
+            processes.on_leader(lambda: settle(path))
+            job.folder = RunFolder(path)
+        if job.trained and extras:
+            report, before = _measure_result(job, attacks, examples)
+            processes.on_leader(lambda: _write_products(job, onnx=onnx))
+    return Run(
+        folder=RunFolder(path),
+        config=job.config,
+        metadata=job.ready.metadata,
+        data=job.ready.data,
+        test=job.ready.test,
+        classifier=job.classifier,
+        history=history,
+        finished=job.trained,
+        report=report,
+        before=before,
+        warnings=report.warnings if report else [*job.folder.caveats(), *job.ready.caveats],
+        seconds=time.perf_counter() - started,
     )
 
-    def write() -> None:
-        folder.add_evaluation(report)
-        export(
-            classifier.model, metadata.shape, folder.path / "model.pt2", folder.path / "model.onnx" if onnx else None
-        )
-        # At full detail each example costs over 100 passes, which a short run would notice.
-        most = max(config.epochs * metadata.train_examples // 400, 2 if is_small(classifier.model) else 0)
-        x, y = data.validation or data.test
-        folder.write_diagnostics(diagnostics(classifier, x, y, most=most or 1, points=11 if most else 5, **threat))
-        write_report([folder.path], folder.path / "report.html")
 
-    processes.on_leader(write)
-    return report
+def _measure_start(job: Job, attacks: Sequence[str], examples: int) -> None:
+    test, earlier = job.ready.test, job.folder.before()
+    if earlier is not None and (earlier.examples, earlier.settings["attacks"]) == (examples, attacks):
+        return
+    log.info("Measuring the starting model.")
+    before = job.evaluator.report(test, examples, attacks)
+    log.info("It has %.1f%% clean and %.1f%% robust accuracy.", 100 * before.clean, 100 * before.robust)
+    count = job.evaluator.curve_examples(before)
+    curve = job.evaluator.curve(test.split.sample(count))
+    processes.on_leader(lambda: job.folder.write_comparison(before, Curves(count, curve, None) if curve else None))
+
+
+def _measure_result(job: Job, attacks: Sequence[str], examples: int) -> tuple[Report, Report | None]:
+    """The trained model's report, and the starting model's if that was put to the same test."""
+    folder, test = job.folder, job.ready.test
+    caveats, progress = folder.caveats(), folder.path / "evaluation-progress" / "final.npz"
+    report = job.evaluator.report(test, examples, attacks, caveats, progress)
+    before, curves = processes.on_leader(lambda: (folder.before(), folder.curves()))
+    processes.on_leader(lambda: folder.add_evaluation(report))
+    if before is None or not same_question(before, report):
+        return report, None
+    if curves is not None and curves.after is None:
+        curves = curves._replace(after=job.evaluator.curve(test.split.sample(curves.examples)))
+        processes.on_leader(lambda: folder.write_comparison(before, curves))
+    return report, before
+
+
+def _write_products(job: Job, *, onnx: bool) -> None:
+    folder, model, data = job.folder, job.ready.model, job.ready.data
+    folder.write_config(job.config.as_recipe(), job.ready.metadata)
+    if not (folder.path / "weights.pt").exists():
+        folder.write_weights(bare_state(model), "weights.pt")
+    elif is_foreign(folder.path / "weights.pt"):
+        log.warning("%s is not this run's, and was left as it is.", folder.path / "weights.pt")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.path) as scratch:
+        converted, target = Path(scratch) / "model.onnx", folder.path / "model.onnx"
+        export(model, data.shape, folder.path / "model.pt2", converted if onnx else None)
+        if is_foreign(target):
+            log.warning("%s is not known to be this run's, and was left as it is.", target)
+        elif converted.exists():
+            with replacing_own(target) as place:
+                converted.replace(place)
+    folder.write_diagnostics(job.evaluator.diagnostics(data.validation or data.test))
+    refresh_page(folder)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,83 +11,54 @@ import numpy as np
 import tomli_w
 import torch
 from art.estimators.classification import PyTorchClassifier
-from torch import nn
+from torch import Tensor, nn
 
 from art_flat.engine.callbacks import Record
-from art_flat.errors import InputError
+from art_flat.errors import Caveat, InputError
 from art_flat.evaluation.result import Report
-from art_flat.interop.classifier import classifier_for
-from art_flat.models.building import Blueprint, canonical_name
-from art_flat.models.weights import load_into, read_weights
+from art_flat.models.weights import read_weights
+from art_flat.overfitting.guard import caveats_in
 from art_flat.recipes import read_toml
-from art_flat.runs.config import Config
+from art_flat.report.outcome import Curves
+from art_flat.runs.claiming import HEADER, settle
+from art_flat.runs.config import Config, Layer
+from art_flat.runs.metadata import Metadata
+from art_flat.runs.rebuilding import rebuild
 from art_flat.runtime.files import replacing, write_text
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
-from art_flat.settings.encoding import Encoding
-from art_flat.settings.framing import Framing
-from art_flat.settings.options import Options
-from art_flat.settings.radii import Limits
+from art_flat.runtime.ownership import replacing_own
 from art_flat.settings.run import FORMAT
 
-HEADER = "# The settings of an art-flat run. Pass this file as --recipe to repeat it.\n"
-RESULTS = (
-    "history.jsonl",
-    "checkpoint.pt",
-    "checkpoint.previous.pt",
-    "model.pt",
-    "model.pt2",
-    "model.onnx",
-    "evaluation.json",
-    "evaluation-progress",
-    "diagnostics.npz",
-    "report.html",
-    "tensorboard",
-)
-
-
-class Metadata(Options):
-    """What a run found out from its data and model: the ``[found]`` table, which is ignored in a recipe."""
-
-    shape: tuple[int, ...]
-    classes: list[str]
-    outputs: int
-    eps: Limits | float | list[Any]
-    bounds: Any = None
-    columns: list[str] | None = None
-    mean: list[float]
-    std: list[float]
-    spread: list[float] | None = None
-    train_examples: int = 0
-    test_sha256: str = ""
-    encoding: Encoding | None = None
-    framing: Framing | None = None
-    white_level: float | None = None
-    hub_config: str | None = None
-
-    def classifier(self, model: nn.Module, device: str, optimizer: Any = None) -> PyTorchClassifier:
-        bounds = None if self.bounds is None else np.array(self.bounds, dtype=np.float32)
-        return classifier_for(model, self.shape, self.outputs, bounds=bounds, device=device, optimizer=optimizer)
-
-
-Facts = Metadata
+WEIGHT_FILES = ("model.pt", "best.pt")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Reads and writes one run's files."""
+
     path: Path
 
     @classmethod
     def open(cls, path: str | Path) -> "RunFolder":
+        settle(Path(path))
         if not (Path(path) / "config.toml").is_file():
             raise InputError(f"{path} is not a run folder: it has no config.toml.")
         return cls(Path(path))
 
-    def config(self) -> Config:
-        return Config(**{key: value for key, value in self.saved().items() if key != "found"})
+    @property
+    def finished(self) -> bool:
+        return (self.path / "model.pt").exists()
 
     def saved(self) -> dict[str, Any]:
+        """All of ``config.toml``. Until the data has been read, it holds only what the user asked for."""
         return read_toml(self.path / "config.toml")
+
+    def settings(self) -> Layer:
+        return {key: value for key, value in self.saved().items() if key != "found"}
+
+    def config(self) -> Config:
+        return Config(**self.settings())
 
     def metadata(self) -> Metadata:
         self.config()  # It refuses a newer format by name.
@@ -94,12 +66,9 @@ class RunFolder:
             raise self._unfinished()
         return Metadata(**saved["found"])
 
-    facts = metadata
-
-    def write_config(self, settings: dict[str, Any], metadata: Metadata | None = None) -> None:
+    def write_config(self, settings: Layer, metadata: Metadata | None = None) -> None:
         found = {} if metadata is None else {"found": metadata.model_dump(exclude_none=True)}
-        present = {key: value for key, value in settings.items() if value is not None}
-        write_text(self.path / "config.toml", HEADER + tomli_w.dumps(present | found))
+        write_text(self.path / "config.toml", HEADER + tomli_w.dumps(settings | found))
 
     def history(self) -> list[Record]:
         path = self.path / "history.jsonl"
@@ -108,20 +77,39 @@ class RunFolder:
     def write_history(self, history: list[Record]) -> None:
         write_text(self.path / "history.jsonl", "".join(to_json(record) + "\n" for record in history))
 
+    def caveats(self) -> list[Caveat]:
+        """What training left to say about the returned model."""
+        history = self.history()
+        # Once other weights have taken the place of the last ones, the guard's verdict on those no longer applies.
+        replaced = history[-1].get("returned") if history else None
+        return [Caveat(**replaced)] if replaced else caveats_in(history)
+
     def evaluations(self) -> list[Report]:
-        path = self.path / "evaluation.json"
-        saved = _parsed(path.read_text("utf-8"), path)["results"] if path.exists() else []
-        return [Report.from_dict(result) for result in saved]
+        return [Report.from_dict(result) for result in self._evaluation_file()["results"]]
 
     def add_evaluation(self, report: Report) -> None:
         """It replaces an earlier one of the same attacks, threat model and data."""
+        others = [other for other in self.evaluations() if not same_question(other, report)]
+        self._update_evaluation_file(results=[result.to_dict() for result in (*others, report)])
 
-        def question(r: Report) -> Any:
-            return r.data_sha256, r.threat, r.settings["attacks"], r.settings["seed"]
+    def before(self) -> Report | None:
+        """The starting model's evaluation, if the run began from weights."""
+        saved = self._evaluation_file().get("before")
+        return Report.from_dict(saved) if saved else None
 
-        results = [*(other for other in self.evaluations() if question(other) != question(report)), report]
-        content = {"format": FORMAT, "results": [result.to_dict() for result in results]}
-        write_text(self.path / "evaluation.json", to_json(content, indent=2) + "\n")
+    def curves(self) -> Curves | None:
+        saved = self._evaluation_file().get("curves")
+        return Curves(**saved) if saved else None
+
+    def write_comparison(self, before: Report, curves: Curves | None) -> None:
+        self._update_evaluation_file(before=before.to_dict(), curves=curves and curves._asdict())
+
+    def _evaluation_file(self) -> dict[str, Any]:
+        path = self.path / "evaluation.json"
+        return _parsed(path.read_text("utf-8"), path) if path.exists() else {"format": FORMAT, "results": []}
+
+    def _update_evaluation_file(self, **parts: Any) -> None:
+        write_text(self.path / "evaluation.json", to_json(self._evaluation_file() | parts, indent=2) + "\n")
 
     def diagnostics(self) -> dict[str, np.ndarray] | None:
         path = self.path / "diagnostics.npz"
@@ -134,35 +122,41 @@ class RunFolder:
         with replacing(self.path / "diagnostics.npz") as scratch:
             np.savez_compressed(scratch, **arrays)
 
-    def weights(self) -> dict[str, torch.Tensor]:
-        if not (self.path / "model.pt").exists():
+    def weights(self, name: str = "model.pt") -> dict[str, Tensor]:
+        if not self.finished:
             raise self._unfinished()
-        return read_weights(self.path / "model.pt")
+        return read_weights(self.path / name)
 
-    def write_weights(self, model: nn.Module) -> None:
+    def write_weights(self, state: Mapping[str, Tensor], name: str = "model.pt") -> None:
+        replace = replacing if name == "model.pt" else replacing_own
         # Through a Python file, a full disk is an OSError that says so.
-        with replacing(self.path / "model.pt") as scratch, scratch.open("wb") as file:
-            torch.save({name: value.cpu() for name, value in model.state_dict().items()}, file)
+        with replace(self.path / name) as scratch, scratch.open("wb") as file:
+            torch.save({key: value.cpu() for key, value in state.items()}, file)
 
     def _unfinished(self) -> InputError:
         return InputError(f"{self.path} has not finished training. Run: art-flat fit --resume --out {self.path}")
 
 
 @plain_torch()
-def load(run_dir: str | Path, *, device: str = "auto", model: str | None = None) -> PyTorchClassifier:
+def load(run_dir: str | Path, *, device: str = "auto", model: str | nn.Module | None = None) -> PyTorchClassifier:
     """A run's trained model as a classifier over raw inputs, in eval mode.
 
-    A run of the user's own model imports the code that ``config.toml`` names; ``model`` says where it has moved to.
+    :param run_dir: The run folder; or the ``best.pt`` in it, for the most robust epoch's weights.
+    :param model: A run of your own model imports the code that ``config.toml`` names. This says where it has moved to,
+        or gives an instance.
     """
-    run = RunFolder.open(run_dir)
-    config, metadata, state = run.config(), run.metadata(), run.weights()
-    blueprint = Blueprint(
-        canonical_name(model) if model else config.model, metadata.shape, metadata.outputs, config.model_settings
-    )
-    with torch.random.fork_rng([]):
-        built = blueprint.finish(blueprint.network(), metadata.mean, metadata.std)
-    load_into(built, state, None, run.path / "model.pt")
+    path = Path(run_dir)
+    path, name = (path.parent, path.name) if path.name in WEIGHT_FILES else (path, "model.pt")
+    run = RunFolder.open(path)
+    metadata = run.metadata()
+    built = rebuild(run.path, run.config(), metadata, run.weights(name), model)
     return metadata.classifier(built.eval(), Hardware.named(device).device.type)
+
+
+def same_question(first: Report, second: Report) -> bool:
+    """Whether two evaluations put the same attacks to the same examples, whatever the model."""
+    one, other = ((r.data_sha256, r.threat, r.settings["attacks"], r.settings["seed"]) for r in (first, second))
+    return one == other
 
 
 def to_json(value: Any, **layout: Any) -> str:

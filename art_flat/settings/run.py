@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
+from art_flat.errors import InputError
 from art_flat.settings.declaration import Setting, declared
-from art_flat.settings.options import Count, NonNegative, Number, Positive, Share, number
-from art_flat.settings.training import TrainerKeywords
+from art_flat.settings.options import Count, NonNegative, Number, Positive, Share
+from art_flat.settings.training import BatchSize, Epochs, FitKeywords, TrainerKeywords
 
 FORMAT = 2
 """The version of the run folder's layout."""
@@ -19,10 +20,20 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _plain_number(radius: Any) -> Any:
-    """``8/255`` becomes a number. A radius that needs the data to be understood stays text."""
-    needs_data = isinstance(radius, str) and any(mark in radius.lower() for mark in ("=", ":", "%", "std"))
-    return radius if needs_data else number(radius)
+def _radius(eps: Any) -> Any:
+    from art_flat.settings.radii import eps_spec  # It needs NumPy, which --help does without.
+
+    return eps_spec(eps)
+
+
+def _class_weights(choice: Any) -> Any:
+    if isinstance(choice, dict):
+        return {str(name): weight for name, weight in choice.items()}
+    if not isinstance(choice, str) or choice.strip().lower() in ("balanced", "none"):
+        return str(choice).strip().lower()
+    if not all("=" in entry for entry in choice.split(",")):
+        raise InputError(f"give balanced, none, or weights such as 'fraud=20,*=1'; not {choice!r}.")
+    return {name.strip(): weight for name, _, weight in (entry.rpartition("=") for entry in choice.split(","))}
 
 
 _Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -31,7 +42,8 @@ _Name = Annotated[str, BeforeValidator(str)]
 _Names = Annotated[list[_Name], _Listed]
 _Path = Annotated[str | Path, BeforeValidator(str)]
 _Fraction = Annotated[Number, Field(ge=0, lt=1)]
-Radius = Annotated[float | str | dict[str, float | str], BeforeValidator(_plain_number)]
+_ClassWeights = Annotated[dict[str, Positive] | Literal["balanced", "none"], BeforeValidator(_class_weights)]
+Radius = Annotated[float | str | dict[str, float | str], BeforeValidator(_radius)]
 
 
 class SourceKeywords(TypedDict, total=False):
@@ -108,6 +120,12 @@ class ThreatKeywords(TypedDict, total=False):
     ]
 
 
+class SharingKeywords(TypedDict, total=False):
+    show_examples: Annotated[
+        bool, Setting(False, "Whether the page and diagnostics.npz hold examples of your own data.")
+    ]
+
+
 class TrainingKeywords(TypedDict, total=False):
     method: Annotated[str, Setting("flat", "flat, flat-trades, hybrid, fgsm, pgd, ..., or file.py:Class.", "NAME")]
     method_settings: Annotated[dict[str, Any], Setting({}, "The method's own settings, as in --set method.steps=5.")]
@@ -119,12 +137,19 @@ class TrainingKeywords(TypedDict, total=False):
             "RADIUS",
         ),
     ]
-    epochs: Annotated[Annotated[Count, Field(le=100_000)], Setting(20, "Passes over the training data.", "N")]
-    batch_size: Annotated[Annotated[Count, Field(le=2**24)], Setting(128, "Examples in a batch.", "N")]
-    extra_data: Annotated[_Path | None, Setting(None, "Further examples, mixed into each batch.", "PATH")]
-    extra_share: Annotated[
-        Annotated[Number, Field(gt=0, lt=1)], Setting(0.5, "The share of each batch that is extra data.", "SHARE")
+    epochs: Annotated[Epochs, Setting(20, "Passes over the training data.", "N")]
+    batch_size: Annotated[BatchSize, Setting(128, "Examples in a batch.", "N")]
+    class_weights: Annotated[
+        _ClassWeights | None,
+        Setting(
+            None,
+            "balanced, none, or weights by class such as 'fraud=20,*=1'. By default balanced where one class has twice "
+            "the examples of another.",
+            "WEIGHTS",
+        ),
     ]
+    label_smoothing: Annotated[_Fraction, Setting(0.0, "The share of each label spread over all classes.", "SHARE")]
+    extra_data: Annotated[_Path | None, Setting(None, "Further examples, mixed into each batch.", "PATH")]
     limit: Annotated[Count | None, Setting(None, "Train on at most this many examples.", "N")]
     validation: Annotated[
         NonNegativeInt,
@@ -154,11 +179,11 @@ class OptimizerKeywords(TypedDict, total=False):
     ]
 
 
-class EvaluationKeywords(DataKeywords, ModelKeywords, ThreatKeywords, total=False):
+class EvaluationKeywords(DataKeywords, ModelKeywords, ThreatKeywords, SharingKeywords, total=False):
     """The settings that ``evaluate_target`` shares with ``fit``."""
 
 
-class RunKeywords(EvaluationKeywords, TrainingKeywords, OptimizerKeywords, TrainerKeywords, total=False):
+class RunKeywords(EvaluationKeywords, TrainingKeywords, OptimizerKeywords, TrainerKeywords, FitKeywords, total=False):
     """The settings of ``fit``."""
 
 
@@ -167,8 +192,8 @@ class RecipeKeywords(SourceKeywords, RunKeywords, total=False):
 
 
 GROUPS: dict[str, tuple[type, ...]] = {
-    "Data and model": (SourceKeywords, DataKeywords, ModelKeywords),
-    "Training": (TrainingKeywords, ThreatKeywords, TrainerKeywords),
+    "Data and model": (SourceKeywords, DataKeywords, ModelKeywords, SharingKeywords),
+    "Training": (TrainingKeywords, ThreatKeywords, TrainerKeywords, FitKeywords),
     "Optimizer": (OptimizerKeywords,),
 }
 """The headings of the command's help and of the reference."""
