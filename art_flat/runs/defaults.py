@@ -27,6 +27,8 @@ _FINE_TUNING = {
 
 _IMBALANCE = 2
 """Classes are weighted once the largest is this many times the smallest."""
+_RARE = 5
+"""From this ratio on, a table's network is also held back from memorising the smallest."""
 
 
 def resolve(layers: list[Layer], shape: tuple[int, ...], labels: np.ndarray) -> Config:
@@ -39,10 +41,15 @@ def resolve(layers: list[Layer], shape: tuple[int, ...], labels: np.ndarray) -> 
     # Ordinary pretrained weights are so sharp that, at the full radius, training learns only to give up.
     usual["eps_ramp_epochs"] = config.epochs / (2 if starts_from_weights(asked) else 10)
     filled: Layer = {name: value for name, value in usual.items() if getattr(config, name) is None}
+    counts = np.unique(labels, return_counts=True)[1]
+    imbalance = counts.max() / counts.min()
     if config.class_weights is None:
-        counts = np.unique(labels, return_counts=True)[1]
-        weighted = config.format > 1 and not known_name(config.data) and counts.max() >= _IMBALANCE * counts.min()
+        weighted = config.format > 1 and not known_name(config.data) and imbalance >= _IMBALANCE
         filled["class_weights"] = "balanced" if weighted else "none"
+    has_rare_class = imbalance >= _RARE and filled.get("class_weights", config.class_weights) != "none"
+    if has_rare_class and len(shape) == 1 and config.optimizer == "adamw" and config.weight_decay is None:
+        # A network that can learn a rare class's few rows by heart does so, and then their weight has no effect.
+        filled["weight_decay"] = round(float(np.clip(1000 / counts.min(), usual["weight_decay"], 6)), 2)
     filled["method_settings"] = config.build_method().model_dump(mode="json", exclude_none=True)
     return Config(**{**dict(config), **filled})
 

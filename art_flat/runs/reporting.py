@@ -124,7 +124,7 @@ def _examples(subject: Subject, metadata: Metadata) -> Iterator[Section]:
         return
     if "clean" not in measured or not may_show_examples(subject.config):
         yield Section(
-            "Examples", "Your own data is left out of this page. To show a few examples, pass --show-examples."
+            "Examples", "This page shows none of your own data. To show a few examples, pass --show-examples."
         )
     elif metadata.columns:
         yield Section("Examples", "An arrow shows what the attacker changed.", table=example_table(measured, metadata))
