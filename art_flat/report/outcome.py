@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from art_flat.core.intervals import wilson
 from art_flat.evaluation.result import Report
 
 SCALES = (0.0, 0.25, 0.5, 1.0, 1.5)
@@ -95,18 +96,16 @@ class Outcome:
             was_clean, was_robust = leading_figures(before)
             gain = f"Under attack, {measure} {_moved(was_robust, robust, before, after)}."
             yield "What was gained", "Nothing. " * (robust <= was_robust) + gain
-            cost = f"On ordinary inputs, {measure.partition(' (')[0]} {_moved(was_clean, clean)}."
-            yield "What was paid", cost + self._hardest_hit(before)
+            yield "What was paid", self._price(before)
         weakest = min(after.by_class, key=lambda row: row["robust"])
         kept = f"{marked(after, weakest['robust'])} of its {weakest['examples']:,} examples"
         yield "The weakest class", f"Under attack, class “{weakest['name']}” is recognised in {kept}."
 
     def limits(self) -> str:
         after = self.after
-        low, high = after.interval
         sentences = [
             f"The figures come from {self.examples()}, attacked with {after.attack_label}.",
-            f"On other examples like them, accuracy under attack would lie between {low:.0%} and {high:.0%}.",
+            self._uncertainty(),
             f"{after.left_out:,} more were left out, because the model was trained on them." * bool(after.left_out),
             "Other kinds of change, larger changes, and data unlike the test data were not tested.",
             "Only quick attacks were used, and a stronger one may find more." * (not is_strong(after)),
@@ -117,13 +116,23 @@ class Outcome:
     def _reports(self) -> list[Report]:
         return [self.before, self.after] if self.before else [self.after]
 
-    def _hardest_hit(self, before: Report) -> str:
-        was, now = max(
-            zip(before.by_class, self.after.by_class, strict=True), key=lambda p: p[0]["clean"] - p[1]["clean"]
-        )
+    def _price(self, before: Report) -> str:
+        after, pairs = self.after, zip(before.by_class, self.after.by_class, strict=True)
+        was, now = max(pairs, key=lambda pair: pair[0]["clean"] - pair[1]["clean"])
+        price = f"On ordinary inputs, accuracy {_moved(before.clean, after.clean)}"
+        if after.imbalanced:
+            price += f", and balanced accuracy {_moved(before.balanced_clean, after.balanced_clean)}"
         if now["clean"] >= was["clean"]:
-            return ""
-        return f" Class “{now['name']}” lost most: its recall {_moved(was['clean'], now['clean'])}."
+            return f"Nothing. {price}."
+        return f"{price}. Class “{now['name']}” lost most: its recall {_moved(was['clean'], now['clean'])}."
+
+    def _uncertainty(self) -> str:
+        """Where classes are imbalanced, the rarest has the fewest examples to go by."""
+        what, (low, high) = "accuracy", self.after.interval
+        if self.after.imbalanced:
+            rarest = min(self.after.by_class, key=lambda row: row["examples"])
+            what, (low, high) = f"the recall of “{rarest['name']}”", wilson(rarest["robust"], rarest["examples"])
+        return f"On other examples like them, {what} under attack would probably lie between {low:.0%} and {high:.0%}."
 
 
 def _shown(report: Report, key: str, value: float) -> str:

@@ -12,6 +12,7 @@ from art_flat.runs.sources import encoding_of
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(\[=])(?:[A-Za-z]:|~)?[/\\]+(?:[^\s/\\'"]+[/\\]+)+""")
 _COLUMNS_NAMED = 8
+_ROWS_SHOWN = 4
 
 
 def without_folders(text: str, config: Config) -> str:
@@ -76,9 +77,13 @@ def example_table(measured: dict[str, np.ndarray], metadata: Metadata) -> list[l
     """A table's examples side by side: a line for each raw column, with what the attack made of it."""
     encoding = encoding_of(metadata)
     assert encoding is not None
-    examples = list(map(encoding.changes, measured["clean"], measured["adversarial"]))
+    # Those that the attack turned come first.
+    shown = np.argsort(measured["clean_predictions"] == measured["adversarial_predictions"], kind="stable")[
+        :_ROWS_SHOWN
+    ]
+    examples = list(map(encoding.changes, measured["clean"][shown], measured["adversarial"][shown]))
     truth, before, after = (
-        [metadata.classes[index] for index in measured[name]]
+        [metadata.classes[index] for index in measured[name][shown]]
         for name in ("labels", "clean_predictions", "adversarial_predictions")
     )
     return [
@@ -91,7 +96,7 @@ def example_table(measured: dict[str, np.ndarray], metadata: Metadata) -> list[l
 
 def _change(before: float | str | None, after: float | str | None) -> str:
     first, second = (
-        "(missing)" if value is None else value if isinstance(value, str) else f"{value:.6g}"
+        "(missing)" if value is None else value if isinstance(value, str) else f"{value:.7g}"
         for value in (before, after)
     )
     return first if first == second else f"{first} → {second}"

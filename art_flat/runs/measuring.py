@@ -99,10 +99,11 @@ class Evaluator:
         steps = max((attack.steps for attack in self.config.build_method().attacks()), default=0)
         training = self.config.epochs * self.metadata.train_examples * (3 + 2 * steps)
         least = 1000 if is_small(self.classifier.model) else 500
-        if self.config.class_weights not in (None, "none"):
-            rarest = np.unique(test.y, return_counts=True)[1].min() / len(test.y)
-            least = int(np.clip(200 / rarest, least, 10 * least))
-        return min(len(test.y), max(least, round(training // 5 // _FINAL_PASSES, -2)))
+        counts = np.unique(test.y, return_counts=True)[1]
+        if counts.max() > 2 * counts.min():
+            least = int(np.clip(200 * counts.sum() / counts.min(), least, 10 * least))
+        examples = max(least, round(training // 5 // _FINAL_PASSES, -2))
+        return examples if examples < 0.75 * len(test.y) else len(test.y)
 
 
 def out_of(report: Report, test: HeldOut) -> Report:
