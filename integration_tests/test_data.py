@@ -85,7 +85,7 @@ def test_array_forms_agree(form, mapped, monkeypatch):
     np.savez("clean.npz", x=x, y=y)
     clean = load_data("clean.npz")
     if mapped:
-        monkeypatch.setattr("art_flat.data.arrays._IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr("art_flat.data.array_files._IN_MEMORY_BYTES", 0)
     x, y = FORMS[form](x, y)
     np.savez("plain.npz", X_Train=x, Y_train=y)
     np.savez_compressed("packed.npz", x=x, y=y)
@@ -98,6 +98,31 @@ def test_array_forms_agree(form, mapped, monkeypatch):
     ):
         assert np.allclose(data.train.x[:], clean.train.x[:]) and np.array_equal(data.train.y, clean.train.y)
         assert data.train.x.in_memory != mapped
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "train_images train_labels test_images test_labels",
+        "trainX trainY testX testY",
+        "Xtr Ytr Xte Yte",
+        "training_data training_targets x_eval y_eval",
+    ],
+)
+def test_usual_spellings_of_arrays(keys):
+    x, y = blobs(40, (6, 6))
+    np.savez("set.npz", **dict(zip(keys.split(), [x[:30], y[:30], x[30:], y[30:]], strict=True)), classes=["b", "a"])
+    data = load_data("set.npz")
+    assert np.allclose(data.test.x[:][:, 0], x[30:] / 255) and data.classes == ["b", "a"]
+
+
+def test_no_array_is_passed_over_in_silence(caplog):
+    x, y = blobs(40, (6, 6))
+    np.savez("set.npz", x=x, y=y, image_ids=np.arange(40))
+    assert load_data("set.npz").shape == (1, 6, 6) and "image_ids" in caplog.text
+    np.savez("set.npz", x=x, y=y, x_final=x[:9], y_final=y[:9])
+    with pytest.raises(InputError, match="x_final, which may be a split"):
+        load_data("set.npz")
 
 
 def test_bad_arrays_are_named():
@@ -148,8 +173,8 @@ def image_folder(root, count, classes=("bus", "train"), seed=0):
 def test_an_image_folder_end_to_end():
     image_folder("photos", 100)
     result = cli_json("fit", "--data", "photos", "--epochs", 10, "--out", "run")
-    facts = RunFolder.open("run").facts()
-    assert facts.classes == ["bus", "train"] and facts.shape == (3, 24, 24)
+    metadata = RunFolder.open("run").metadata()
+    assert metadata.classes == ["bus", "train"] and metadata.shape == (3, 24, 24)
     assert result["evaluation"]["examples"] == 20 and result["pgd"] > 0.9
     image_folder("more", 10, seed=1)
     assert cli_json("evaluate", "run", "--data", "more", "--attacks", "fgsm")["clean"] == 1
@@ -160,7 +185,7 @@ def test_an_image_folder_end_to_end():
 @pytest.mark.parametrize("held", ["test", "Val"])
 def test_split_folders_keep_the_test_split_out_of_validation(held):
     image_folder("set/Train", 40, ("a", "b"))
-    image_folder(f"set/{held}", 6, ("a", "b"))
+    image_folder(f"set/{held}", 6, ("a", "b"), seed=1)
     data = load_data("set", image_size=8)
     assert [len(split.y) for split in (data.train, data.validation, data.test)] == [36, 4, 6]
     assert data.validation.x.store is data.train.x.store
@@ -190,6 +215,6 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 102
 def test_peak_memory_follows_the_batch():
     x, y = blobs(2000, (3, 64, 64))
     np.savez("usual.npz", x=x, y=y)
-    np.savez("tenfold.npz", x=np.tile(x, (10, 1, 1, 1)), y=np.tile(y, 10))
+    np.savez("tenfold.npz", x=np.concatenate([x ^ shift for shift in range(10)]), y=np.tile(y, 10))
     usual, tenfold = (float(python(PEAK, file)) for file in ("usual.npz", "tenfold.npz"))
     assert tenfold - usual < 0.4 * 9 * x.nbytes / 2**20

@@ -10,6 +10,7 @@ from support import blobs, cli, convnet, python, refusal, saved_weights
 
 from art_flat import load, runs
 from art_flat.models.architectures import ARCHITECTURES
+from art_flat.models.building import Blueprint
 
 
 @pytest.mark.parametrize(
@@ -74,8 +75,6 @@ def test_fine_tuning_from_a_run_keeps_its_normalisation(digits_run, digits):
 
 @pytest.mark.parametrize("name", ["timm:resnet10t", "torchvision:squeezenet1_1"])
 def test_library_models_by_name_on_grey_images(name):
-    from art_flat.models.building import Blueprint
-
     x, y = blobs(30, (32, 32), 3)
     np.savez("grey.npz", x=x, y=y)
     torch.save(state := Blueprint(name, (3, 32, 32), 1000).network().state_dict(), "imagenet.pt")

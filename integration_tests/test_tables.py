@@ -1,5 +1,6 @@
 """Tables and recipes as people really save them, and threat models by column."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,8 @@ def test_variants_give_the_clean_result(variant):
 
 
 PROBLEMS = {
-    "line 5 has no value for 'net income'": CLEAN.replace("30.75", ""),
+    "line 5 has no label. Fill": CLEAN.replace("30.75,yes", "30.75,?"),
+    "line 2: 'net income' is '0.0 kg'": re.sub(r"(\.\d+)", r"\1 kg", CLEAN),
     "line 5: 'net income' is '€30.75'": CLEAN.replace("30.75", "€30.75"),
     "line 5: 'net income' is '1,030'": CLEAN.replace(",", ";").replace("30.75", "1,030"),
     "line 5 has more fields": CLEAN.replace("30.75", "30,75"),
@@ -70,11 +72,60 @@ def test_single_letters_and_signed_numbers_are_classes_of_their_own():
     assert read(CLEAN.replace("yes", "10").replace(",no", ",-1").replace("NA", "2.0")).classes == ["-1", "2", "10"]
 
 
-def test_parquet_equals_csv():
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["1", "01", "+1", "1e0", "0.50", ".5"], ["1", "0.5"]),
+        (["Spam", "SPAM", "spam", "spam", "ham"], ["ham", "spam"]),
+        (["Bb", "BB", "bb"], ["BB", "Bb", "bb"]),
+        (["AaBb", "AABb", "aabb"], ["AABb", "AaBb", "aabb"]),
+    ],
+)
+def test_spellings_of_labels_are_announced(labels, classes, caplog):
+    data = read("\n".join(["x,outcome", *(f"{i / 7},{label}" for i, label in enumerate(labels * 8))]))
+    assert data.classes == classes and repr(labels[1]) in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "other", "expected"),
+    [
+        (";", ["950", "1.250"], "0,5", [950, 1250]),
+        (";", ["950,5", "1.250,5"], "1", [950.5, 1250.5]),
+        (";", ["0.950", "1.250"], "1", [0.95, 1.25]),
+        (",", ["950", '"1,250"'], "0.5", [950, 1250]),
+        (",", ["$950.00", '"$1,250.50"'], "1", [950, 1250.5]),
+        ("\t", ["1.125", "2.250"], "1", [1.125, 2.25]),
+        (";", ["950", "1.250"], "0.5", None),
+        (";", ["1.125", "2.250"], "1", None),
+        (";", ["950"] * 120 + ["1,250"], "1", None),
+        ("\t", ["950", "1.250"], "1", None),
+    ],
+)
+def test_thousands_separators_are_read_rightly_or_refused(separator, cells, other, expected):
+    rows = [separator.join([cell, other, "ab"[i % 2], str(i % 7)]) for i, cell in enumerate(cells * 10)]
+    text = "\n".join([separator.join(["amount", "other", "outcome", "day"]), *rows])
+    if expected is None:
+        with pytest.raises(InputError, match="thousands separator"):
+            read(text)
+        assert read(text, decimal="." if "," in cells[-1] else ",").train.x[:][:, 0].max() > 1000
+    else:
+        assert np.unique(read(text).train.x[:][:, 0]) == pytest.approx(expected)
+
+
+def test_a_table_too_large_for_memory_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 1 if name == "SC_PAGE_SIZE" else 6 * len(CLEAN))
+    with pytest.raises(InputError, match="GB of memory"):
+        read(CLEAN)
+
+
+def test_parquet_and_excel_equal_csv():
     clean = read(CLEAN)
     pd.read_csv("table.csv", keep_default_na=False).astype({"Outcome": "category"}).to_parquet("table.parquet")
-    data = load_data("table.parquet", label="Outcome")
-    assert np.array_equal(data.test.x[:], clean.test.x[:]) and np.array_equal(data.test.y, clean.test.y)
+    with pd.ExcelWriter("table.xlsx") as book:
+        pd.DataFrame({"About": ["This export"]}).to_excel(book, sheet_name="cover")
+        pd.read_parquet("table.parquet").to_excel(book, sheet_name="rows", startrow=2, startcol=1)
+    for data in (load_data(f"table.{suffix}", label="Outcome") for suffix in ("parquet", "xlsx")):
+        assert np.array_equal(data.test.x[:], clean.test.x[:]) and np.array_equal(data.test.y, clean.test.y)
 
 
 @pytest.fixture
@@ -104,7 +155,7 @@ def test_a_table_end_to_end_with_radii_and_bounds_by_column(wine, norm, monkeypa
         norm,
     ]
     result = cli_json("fit", *wine, *threat, "--set", "one_logit=true", "--epochs", 8, "--out", "run")
-    eps = RunFolder.open("run").facts().eps
+    eps = RunFolder.open("run").metadata().eps
     assert eps == pytest.approx([0.2, 78, 0, 0.5], rel=0.1) and result["pgd"] > 0.7
     assert np.max(moves, axis=0)[2] == 0 and (np.max(moves, axis=0) <= np.array(eps) * 1.001).all()
     assert 0.2999 < min(lowest) < 0.5 and load("run").predict(np.ones((3, 4), np.float32)).shape == (3, 1)
@@ -124,7 +175,7 @@ def test_a_table_end_to_end_with_radii_and_bounds_by_column(wine, norm, monkeypa
         (["--bounds", "hue=1:2"], "outside clip_values"),
         (["--bounds", "hue=2:1"], "LOW below HIGH"),
         (["--model", "cnn"], "is for images"),
-        (["--drop", "hue"], "--drop"),
+        (["--drop", "heu"], "Did you mean 'hue'"),
         (["--label", "alcohol", "--drop", "note,target"], "too many for classes"),
     ],
 )
