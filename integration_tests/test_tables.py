@@ -107,7 +107,8 @@ def test_thousands_separators_are_read_rightly_or_refused(separator, cells, othe
     if expected is None:
         with pytest.raises(InputError, match="thousands separator"):
             read(text)
-        assert read(text, decimal="." if "," in cells[-1] else ",").train.x[:][:, 0].max() > 1000
+        told = read(text, decimal="." if "," in cells[-1] else ",", drop=["other"])
+        assert max(split.x[:][:, 0].max() for split in (told.train, told.validation, told.test)) in (1250, 2250)
     else:
         assert np.unique(read(text).train.x[:][:, 0]) == pytest.approx(expected)
 
