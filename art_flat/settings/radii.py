@@ -126,7 +126,9 @@ def read_bounds(spec: Any, columns: Columns) -> list[Any] | None:
     def ranges(column: Column) -> list[list[float]]:
         if column.categories is not None:
             return [[0.0, 1.0]] * len(column.features)
-        own = _range(named.get(column.name, ":" if rest is None or column.flag else rest))
+        own = _range(named.get(column.name, ":" if rest is None else rest))
+        if column.flag and column.name not in named and not own[0] <= 0 < 1 <= own[1]:
+            own = _range(":")  # Bounds such as 10:100 were not meant for flags.
         return [own] + [[0.0, 1.0]] * column.gaps
 
     return np.transpose([pair for column in table.columns for pair in ranges(column)]).tolist()
