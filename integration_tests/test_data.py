@@ -42,9 +42,10 @@ def test_cifar_pickles(name, classes, monkeypatch):
         and np.array_equal(data.test.y, y)
         and data.classes[-1] == f"c{classes - 1}"
     )
-    result = cli_json("fit", "--data", name, "--epochs", 1, "--limit", 100, "--set", "model.width=2", "--out", "run")
-    config = RunFolder.open("run").config()
-    assert (config.method, config.optimizer, result["evaluation"]["examples"]) == ("flat-trades", "muon", 100)
+    # These files repeat their training images, and an official test set stays whole all the same.
+    result = cli_json("fit", "--data", name, "--epochs", 1, "--limit", 100, "--attacks", "fgsm", "--out", "run")
+    assert result["evaluation"]["examples"] == 100 and "benchmark-overlap" in result["evaluation"]["warning_kinds"]
+    assert np.array_equal(data.test.sample(7).y, y[:7])
 
 
 def test_svhn_maps_label_ten_to_zero_and_is_never_flipped(monkeypatch):

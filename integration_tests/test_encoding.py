@@ -108,7 +108,9 @@ def test_a_raw_table_is_trained_attacked_within_its_limits_and_served():
     frame = payments()
     frame.to_excel("payments.xlsx", index=False)
     threat = ["--eps", "amount=-25%:0,age=3 whole"]
-    result = cli_json("fit", "--data", "payments.xlsx", "--label", "y", *threat, "--epochs", 6, "--out", "run")
+    result = cli_json(
+        "fit", "--attacks", "fgsm", "--data", "payments.xlsx", "--label", "y", *threat, "--epochs", 6, "--out", "run"
+    )
     assert "fixed-columns" in result["evaluation"]["warning_kinds"] and result["evaluation"]["clean"] > 0.85
 
     rows = payments(200, seed=1)

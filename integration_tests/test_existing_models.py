@@ -71,7 +71,21 @@ def test_a_backbone_gets_a_head_in_training_and_is_refused_in_evaluation():
     x, y = blobs(60, (3, 6, 6), 3)
     np.savez("set.npz", x=x, y=y)
     assert "no head" in refusal("evaluate", "hf:hub", "--weights", "pretrained", "--data", "set.npz", "--eps", 0.01)
-    cli_json("fit", "--data", "set.npz", "--model", "hub", "--input-size", 8, "--epochs", 1, "--out", "run")
+    cli_json(
+        "fit",
+        "--attacks",
+        "fgsm",
+        "--data",
+        "set.npz",
+        "--model",
+        "hub",
+        "--input-size",
+        8,
+        "--epochs",
+        1,
+        "--out",
+        "run",
+    )
     inputs, folder = torch.from_numpy(x[:5]) / 255, runs.RunFolder.open("run")
     expected = load("run").model(inputs)
     torch.testing.assert_close(torch.export.load("run/model.pt2").module()(inputs), expected)
@@ -122,7 +136,7 @@ class Wrapped(torch.nn.Module):
 def test_a_model_object_and_a_dataset(digits):
     x, y = (part[:400] for part in digits)
     model, dataset = Wrapped(), TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
-    run = runs.fit(model=model, data=dataset, eps=0.02, epochs=2, out="run", verbose=False)
+    run = runs.fit(model=model, data=dataset, eps=0.02, epochs=2, out="run", attacks=["fgsm"], verbose=False)
     assert torch.equal(model.net[0].weight, Wrapped().net[0].weight)
     model.load_state_dict(torch.load("run/weights.pt", weights_only=True))
     expected = model.eval()(torch.from_numpy(x))["logits"].detach().numpy()

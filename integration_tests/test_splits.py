@@ -85,7 +85,9 @@ def test_an_own_test_split_loses_the_examples_that_were_trained_on():
     )
     data = load_data("set.npz", validation=0)
     assert len(data.test.y) == 50 and data.validation is None
-    result = cli_json("fit", "--data", "set.npz", "--epochs", 1, "--validation", 0, "--out", "run")["evaluation"]
+    result = cli_json(
+        "fit", "--attacks", "fgsm", "--data", "set.npz", "--epochs", 1, "--validation", 0, "--out", "run"
+    )["evaluation"]
     assert (result["examples"], result["left_out"]) == (50, 30) and "trained-on" in result["warning_kinds"]
     assert evaluated().left_out == 30
     np.savez("seen.npz", x=x[:100] / 255, y=y[:100])

@@ -62,9 +62,8 @@ def canonical_source(text: str) -> str:
     return text if text == OBJECT else named.known_name(text) or str(Path(text).expanduser().resolve())
 
 
-def read_source(source: str | Path | Any, reading: Reading | None = None, **old: Any) -> RawData:
+def read_source(source: str | Path | Any, reading: Reading) -> RawData:
     """The splits that the source itself has."""
-    reading = reading or Reading(**old)
     if reading.decimal not in (None, ".", ","):
         raise InputError(f"`decimal` must be a point or a comma, not {reading.decimal!r}.")
     if not isinstance(source, str | Path):

@@ -90,10 +90,6 @@ class RawData:
             return cls(*splits.values(), classes=classes, **rest)  # type: ignore[misc]
         return cls(splits["train"], classes, splits.get("test"), splits.get("validation"), **rest)
 
-    @property
-    def columns(self) -> list[str] | None:
-        return self.encoded().encoding.features if self.encoder else None  # type: ignore
-
     def changed(self, change: Callable[[Split], Split], **rest: Any) -> "RawData":
         """With the same change made to each split."""
         splits = {name: getattr(self, name) for name in ("train", "test", "validation")}

@@ -15,7 +15,6 @@ TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 
 Found = RawData
-__all__ = ["Split", "stratified_order"]
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ class Adapted(Normalized):
     :param keywords: For the network's ``forward``.
     """
 
-    rows: Tensor | None
-    columns: Tensor | None
-    flags: Tensor | None
+    rows: Tensor
+    columns: Tensor
+    flags: Tensor
     fillable: Tensor
     filling: Tensor
 
@@ -48,7 +48,8 @@ class Adapted(Normalized):
     ) -> None:
         super().__init__(net, mean, std, len(shape))
         self.keywords = keywords or {}
-        buffers: dict[str, Tensor | None] = {"rows": None, "columns": None, "flags": None}
+        self.scales, self.fills = bool(axes), bool(filled)
+        buffers: dict[str, Tensor] = {}
         if axes:
             buffers |= {"rows": resampling(*axes[0]).T.contiguous(), "columns": resampling(*axes[1])}
         if filled:
@@ -60,9 +61,9 @@ class Adapted(Normalized):
             self.register_buffer(name, values, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.flags is not None:
+        if self.fills:
             x = torch.where(self.fillable & (x.index_select(1, self.flags) > 0.5), self.filling, x)
         x = (x - self.mean) / self.std
-        if self.rows is not None and self.columns is not None:
+        if self.scales:
             x = self.rows @ x @ self.columns
         return logits_of(self.net(x, **self.keywords), x.shape[0])

@@ -17,8 +17,7 @@ from art_flat.errors import InputError, refuse, unknown
 from art_flat.models import hub
 from art_flat.models.adapters import Adapted
 from art_flat.models.architectures import ACTIVATIONS, ARCHITECTURES, Normalized, fit_head
-from art_flat.models.names import canonical_name as canonical_name
-from art_flat.models.names import library_of as library_of
+from art_flat.models.names import library_of
 from art_flat.models.weights import load_into
 from art_flat.runtime.modes import modes_kept
 from art_flat.runtime.plugins import import_object

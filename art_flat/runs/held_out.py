@@ -67,14 +67,14 @@ def held_out(
     raw = raw.encoded()
     x, y = _whole_or_test(raw)
     split = Split(x, np.array(class_places(raw.classes, metadata.classes))[y])
-    if same_source and test_digest(split) != metadata.test_sha256:
+    if same_source and split_digest(split) != metadata.test_sha256:
         raise InputError(
             f"The data at {config.data} has changed since training. Restore it, or pass a test set as `data`."
         )
     return other_test(split, read_trained_on(run), raw)
 
 
-def test_digest(split: Split) -> str:
+def split_digest(split: Split) -> str:
     return data_digest(split.x, torch.from_numpy(split.y))
 
 
@@ -114,4 +114,4 @@ def _whole_or_test(raw: RawData) -> Split:
 def _own(data: Data, metadata: Metadata) -> Data | None:
     """The data with the run's order of classes, if it is what the run began with."""
     data = data.with_classes(metadata.classes, class_places(data.classes, metadata.classes))
-    return data if test_digest(data.test) == metadata.test_sha256 else None
+    return data if split_digest(data.test) == metadata.test_sha256 else None

@@ -15,13 +15,10 @@ from art_flat.data.splits import Data
 from art_flat.errors import Caveat, InputError
 from art_flat.models.architectures import Normalized
 from art_flat.runs.config import Config
-from art_flat.runs.held_out import own_test, read_trained_on, test_digest, whole_or_test
+from art_flat.runs.held_out import own_test, read_trained_on, split_digest, whole_or_test
 from art_flat.runs.metadata import Metadata
 from art_flat.runs.origin import Origin, origin_of
-from art_flat.runs.sources import NO_OBJECTS, Objects, encoding_of, reading_for
-from art_flat.runs.sources import read_data as read_data
-from art_flat.runs.sources import read_source_for as read_source_for
-from art_flat.runs.sources import split_objects as split_objects
+from art_flat.runs.sources import NO_OBJECTS, Objects, encoding_of, read_source_for, reading_for
 from art_flat.runs.starting import starting_model
 from art_flat.settings.names import listed
 from art_flat.settings.radii import Limits, Radius, read_bounds, read_eps
@@ -63,7 +60,7 @@ def prepare_run(config: Config, data: Data, objects: Objects = NO_OBJECTS, earli
     if data.classes != [str(index) for index in range(len(data.classes))]:
         note = f"The classes, in the order of the model's outputs, are: {listed(data.classes)}."
         data = replace(data, notes=[*data.notes, note])
-    known = {"train_examples": len(data.train.y), "test_sha256": test_digest(data.test), "bounds": data.bounds}
+    known = {"train_examples": len(data.train.y), "test_sha256": split_digest(data.test), "bounds": data.bounds}
     metadata = _with_threat(config, start.metadata.model_copy(update=known), data.train.x)
     extra = _extra_data(config, metadata)
     seen = [trained_on(data), _inherited(origin), None if extra is None else extra.x.fingerprints]
@@ -133,14 +130,3 @@ def _extra_data(config: Config, metadata: Metadata) -> Split | None:
     if x.shape[1:] != metadata.shape:
         raise InputError(f"`extra_data` has inputs of shape {x.shape[1:]}, and the training data {metadata.shape}.")
     return Split(x, np.array(class_places(raw.classes, metadata.classes))[y])
-
-
-def prepare(
-    config: Config, x: Examples, classes: list[str], bounds: Any, columns: Any, *, training: bool = True
-) -> Any:
-    """Goes when its callers have moved to ``prepare_run``."""
-    labelled, told = Split(x, np.zeros(len(x), dtype=np.int64)), config.changed(classes=classes)
-    start = starting_model(told, origin_of(config), None, labelled, classes, None, training=training)
-    return start.model, _with_threat(
-        config, start.metadata.model_copy(update={"bounds": bounds, "columns": columns}), x
-    )
