@@ -54,7 +54,7 @@ def test_only_the_layers_work_in_bfloat16(digits, vector_units):
 @pytest.mark.parametrize(("length", "plain"), [(16, True), (400, False)])
 def test_short_sequences_use_plain_attention(length, plain):
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
     model = nn.Sequential(layer, nn.Flatten(), nn.Linear(8 * length, 10))
     net, x, y = network_of(wrap(model, input_shape=(length, 8))), torch.rand(2, length, 8), torch.arange(2)
     exact, chosen = slope(net, x, y).gradient, net.fastest(x, torch.bfloat16)
