@@ -28,7 +28,7 @@ from art_flat.runs.measuring import Evaluator, as_typed
 from art_flat.runs.result import Run
 from art_flat.runtime import processes
 from art_flat.runtime.files import sole_writer, write_text
-from art_flat.runtime.ownership import refuse_foreign
+from art_flat.runtime.ownership import from_first_release, record, refuse_foreign
 
 log = logging.getLogger("art_flat")
 
@@ -48,6 +48,7 @@ def compare(
         check_name(column.attack)
     if processes.launch_size() > 1:
         raise InputError("compare runs in one process. To use several GPUs, start one for each with its own `out`.")
+    _adopt_older_tables(folder)
     refuse_foreign(folder / name for name in FILES)
     deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
     # Seeds go round the rows, so that a comparison cut short still has every row.
@@ -140,6 +141,13 @@ class _Job:
         collapsed = bool(run.config.build_method().attacks()) and diagnose(reading).grave
         per_epoch = statistics.median(record["seconds"] for record in run.history)
         return Cell(figures, per_epoch, run.training_seconds, collapsed, adapted, len(test.y), unreliable, caveats)
+
+
+def _adopt_older_tables(folder: Path) -> None:
+    """The first release did not list its files. They are known by the page that it wrote with them."""
+    if (folder / "cells").is_dir() and from_first_release(folder / FILES[-1]):
+        for table in filter(Path.is_file, (folder / name for name in FILES[:-1])):
+            record(table, table)
 
 
 def _short_hash(value: Any) -> str:

@@ -1,5 +1,6 @@
 """What the figures share."""
 
+import io
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,15 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+
+class Plot(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=110)
+        return image.getvalue()
 
 
 def by_run(given: Any) -> list[tuple[Any, str, Any]]:
@@ -30,7 +40,7 @@ def legend_label(name: str, what: str) -> str:
 
 
 def panels(*titles: tuple[str, str], height: float = 3.4) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(10, height), layout="constrained")
+    figure = Plot(figsize=(10, height), layout="constrained")
     row = figure.subplots(1, len(titles), squeeze=False)[0]
     for axes, (title, across) in zip(row, titles, strict=True):
         axes.set_title(title)

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from art_flat.report.drawing import by_run, legend_label, panels, plain_text, with_legend
+from art_flat.report.drawing import Plot, by_run, legend_label, panels, plain_text, with_legend
 
 History = Sequence[Mapping[str, Any]]
 Arrays = Mapping[str, np.ndarray]
@@ -85,7 +85,7 @@ def plot_loss_surface(measured: Arrays | Mapping[str, Arrays]) -> Figure:
     """The mean loss over the plane of the FGSM and PGD directions (Figure 7)."""
     runs = by_run(measured)
     across, down = min(3, len(runs)), math.ceil(len(runs) / 3)
-    figure = Figure(figsize=(4.2 * across + 0.6, 3.9 * down), layout="constrained")
+    figure = Plot(figsize=(4.2 * across + 0.6, 3.9 * down), layout="constrained")
     for index, (_, name, arrays) in enumerate(runs):
         axes: Any = figure.add_subplot(down, across, index + 1, projection="3d")
         fgsm, pgd = np.meshgrid(arrays["grid"], arrays["grid"], indexing="ij")
@@ -100,7 +100,7 @@ def plot_examples(arrays: Arrays, class_names: Sequence[str] = ()) -> Figure:
     """Clean examples above their PGD versions and the stretched difference, with predictions; wrong ones in red."""
     clean, adversarial = arrays["clean"], arrays["adversarial"]
     images = clean.ndim == 4
-    figure = Figure(figsize=(1.3 * len(clean) + 0.4, 4.4), layout="constrained")
+    figure = Plot(figsize=(1.3 * len(clean) + 0.4, 4.4), layout="constrained")
     grid = figure.subplots(3, len(clean), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     low, high = min(clean.min(), adversarial.min()), max(clean.max(), adversarial.max())
     reach = max(float(np.abs(adversarial - clean).max()), 1e-12)

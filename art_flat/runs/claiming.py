@@ -26,6 +26,8 @@ _RESERVED = (
     *("evaluation.json", "evaluation-progress", "diagnostics.npz", "tensorboard"),
 )
 """Beside a config.toml of ours, these are the run's."""
+_BEFORE_TRAINING = {"config.toml", TRAINED_ON, "evaluation.json", "tensorboard"}
+"""A folder with no more than these holds nothing that could be lost."""
 _CHECKED = ("weights.pt", "best.pt", "model.onnx", "report.html")
 """A user might put their own file of such a name into a run's folder."""
 
@@ -51,12 +53,14 @@ def claimed(path: Path, *, resume: bool, overwrite: bool) -> Iterator[Path]:
         with sole_writer(path):
             settle(path)
             place = _place_to_train(path, resume=resume, overwrite=overwrite)
-            begun = holds_run(place)
+            begun, pending = holds_run(place), holds_run(path / REPLACEMENT)
             try:
                 yield place
             except InputError:
                 if not begun and not any((place / name).exists() for name in (*CHECKPOINTS, "model.pt")):
-                    _remove(*(place / name for name in _RESERVED), path / REPLACEMENT)
+                    _remove(*(place / name for name in _RESERVED))
+                if not pending and not (path / REPLACEMENT / "history.jsonl").exists():
+                    _remove(path / REPLACEMENT)
                 raise
     except FolderBusy:
         raise
@@ -80,8 +84,8 @@ def _place_to_train(path: Path, *, resume: bool, overwrite: bool) -> Path:
         return replacement
     if resume:
         return path
-    if present == ["config.toml"]:
-        (path / "config.toml").unlink()
+    if set(present) <= _BEFORE_TRAINING:
+        _remove(*(path / name for name in present))
         return path
     if not overwrite:
         raise InputError(

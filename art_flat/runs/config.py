@@ -100,4 +100,4 @@ def _model_behind(weights: Path) -> list[Layer]:
     )
     if "found" not in saved or not (saved["model"] in ARCHITECTURES or library_of(saved["model"])):
         return []
-    return [{key: saved[key] for key in ("model", "model_settings", "one_logit", "input_size") if key in saved}]
+    return [{key: saved[key] for key in ("model", "model_settings")}]

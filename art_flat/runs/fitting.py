@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from torch import nn
 
 from art_flat.engine.callbacks import TensorBoard
-from art_flat.errors import InputError
+from art_flat.errors import Caveat, InputError
 from art_flat.evaluation.attacks import check_name
 from art_flat.evaluation.result import Report
 from art_flat.models.export import export, require_onnx
@@ -73,7 +73,7 @@ def fit(
     :param verbose: Whether to show progress bars.
     """
     started = time.perf_counter()
-    attacks = [check_name(name) for name in attacks]
+    attacks = [check_name(name) for name in ([attacks] if isinstance(attacks, str) else attacks)]
     if examples is not None and examples < 1:
         raise InputError("`examples` must be at least 1.")
     if resume and out is None:
@@ -128,7 +128,10 @@ def _measure_start(job: Job, attacks: Sequence[str], examples: int) -> None:
     if earlier is not None and (earlier.examples, earlier.settings["attacks"]) == (examples, attacks):
         return
     log.info("Measuring the starting model.")
-    before = job.evaluator.report(test, examples, attacks)
+    new_head = Caveat(
+        "new-head", "The weights had no last layer for these classes, so one was fitted to clean examples."
+    )
+    before = job.evaluator.report(test, examples, attacks, [new_head] * job.ready.new_head)
     log.info("It has %.1f%% clean and %.1f%% robust accuracy.", 100 * before.clean, 100 * before.robust)
     count = job.evaluator.curve_examples(before)
     curve = job.evaluator.curve(test.split.sample(count))

@@ -89,8 +89,10 @@ class RunFolder:
 
     def add_evaluation(self, report: Report) -> None:
         """It replaces an earlier one of the same attacks, threat model and data."""
-        others = [other for other in self.evaluations() if not same_question(other, report)]
-        self._update_evaluation_file(results=[result.to_dict() for result in (*others, report)])
+        results = self.evaluations()
+        place = next((at for at, other in enumerate(results) if same_question(other, report)), len(results))
+        results[place : place + 1] = [report]
+        self._update_evaluation_file(results=[result.to_dict() for result in results])
 
     def before(self) -> Report | None:
         """The starting model's evaluation, if the run began from weights."""

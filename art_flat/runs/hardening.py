@@ -72,8 +72,9 @@ def fine_tuning_rate(model: nn.Module, train: Split, config: Config) -> float:
     much. So this takes the optimizer's first step on one batch, and finds the size at which it does so on another.
     """
     trial, (x, y) = copy.deepcopy(model).eval(), train.sample(2 * _TRIAL_BATCH)
+    # Dropout stays off, or its noise would pass for change. cuDNN differentiates an RNN only in train mode.
     for layer in trial.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.RNNBase):
             layer.training = len(y) >= 4
     weights = [weight for weight in trial.parameters() if weight.requires_grad]
     if not weights:

@@ -133,14 +133,19 @@ class Job:
     def _introduce(self) -> None:
         config, data = self.config, self.ready.data
         for note in data.notes:
-            log.info("%s", note)
+            if note not in self.ready.caveats:
+                log.info("%s", note)
+        for caveat in self.ready.caveats:
+            log.warning("%s", caveat)
+        if self.ready.from_weights and not self.measurable:
+            log.info("The starting model's last layer is new, so it has no accuracy to compare with.")
         sizes = [0 if split is None else len(split.y) for split in (data.train, data.validation, data.test)]
         log.info("Data: %d training, %d validation and %d test examples in %d classes.", *sizes, len(data.classes))
         if config.class_weights == "balanced":
             log.info("Each class gets the same weight in the loss. Change that with `class_weights`.")
         eps = as_typed(config.eps) or eps_text(config.eps)
         what = f"{config.model} with {config.method} at L{config.norm} eps {eps} for {config.epochs} epochs"
-        log.info("Training %s on %s.", what, Hardware.named(config.device).name)
+        log.info("Training %s, at a rate of %g, on %s.", what, config.lr, Hardware.named(config.device).name)
 
     def train(self, callbacks: Sequence[Any]) -> None:
         """Train, and unless a callback stops the run early, write the weights."""

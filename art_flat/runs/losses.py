@@ -39,7 +39,8 @@ def class_weights(choice: str | dict[str, float], classes: list[str], labels: np
 
 
 def class_numbers(names: list[str], classes: list[str]) -> list[int]:
-    """Where these classes are among the model's outputs."""
-    place = {name_key(name): index for index, name in enumerate(classes)}
+    """Where these classes, given by name or else by index, are among the model's outputs."""
+    place = {str(index): index for index in range(len(classes))}
+    place |= {name_key(name): index for index, name in enumerate(classes)}
     refuse(unknown("class", name, classes) for name in names if name_key(name) not in place)
     return [classes.index(name) if name in classes else place[name_key(name)] for name in names]

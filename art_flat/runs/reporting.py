@@ -51,8 +51,9 @@ class Subject:
 
     @property
     def strongest(self) -> Report:
-        """The most telling evaluation under the threat model that was evaluated first, which is the run's own."""
-        alike = [report for report in self.evaluations if report.threat == self.evaluations[0].threat]
+        """The most telling evaluation with the threat model and test set of the first, which are the run's own."""
+        tests = [(report.threat, report.settings.get("test_examples", report.examples)) for report in self.evaluations]
+        alike = [report for report, test in zip(self.evaluations, tests, strict=True) if test == tests[0]]
         return max(alike, key=lambda report: (report.standard, is_strong(report), report.examples, -report.robust))
 
     @property
@@ -123,9 +124,7 @@ def _examples(subject: Subject, metadata: Metadata) -> Iterator[Section]:
     if measured is None:
         return
     if "clean" not in measured or not may_show_examples(subject.config):
-        yield Section(
-            "Examples", "This page shows none of your own data. To show a few examples, pass --show-examples."
-        )
+        yield Section("Examples", "This page shows none of your own data. Make it with --show-examples to see some.")
     elif metadata.columns:
         yield Section("Examples", "An arrow shows what the attacker changed.", table=example_table(measured, metadata))
     else:

@@ -14,8 +14,6 @@ from art_flat.runtime.files import replacing
 SIGNATURE = "Made by art-flat"
 _LISTING = ".written"
 
-_MARKS = (SIGNATURE.encode(), b"th { position: sticky; top: 0; background: #fff; }")
-"""The second is in the first release's pages, which had no signature."""
 _SIGNED = (".html", ".htm", ".png", ".svg", ".pdf")
 
 
@@ -24,10 +22,17 @@ def is_foreign(path: Path) -> bool:
     if not path.is_file():
         return path.exists()
     if path.suffix.lower() in _SIGNED:
-        content = path.read_bytes()
-        return not any(mark in content for mark in _MARKS)
+        return SIGNATURE.encode() not in path.read_bytes() and not from_first_release(path)
     listing = path.with_name(_LISTING)
     return not listing.exists() or _entry(path, path.name) not in listing.read_text("utf-8").splitlines()
+
+
+def from_first_release(page: Path) -> bool:
+    """Its pages have no signature, so they are known by their style sheet."""
+    return (
+        page.is_file()
+        and b"th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem" in page.read_bytes()
+    )
 
 
 def refuse_foreign(paths: Iterable[Path]) -> None:
