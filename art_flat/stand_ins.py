@@ -23,6 +23,8 @@ from art_flat.trainers import FastAdversarialTrainer, Inputs
 
 Pair = tuple[Array, Array]
 _FBF_PEAK_RATE = 0.21
+_EMA = 0.999
+"""Most of ART's trainers keep the rate constant, and then the last weights' robustness swings by several points."""
 
 
 class AdversarialTrainerMadryPGD(FastAdversarialTrainer):
@@ -55,6 +57,7 @@ class AdversarialTrainerMadryPGD(FastAdversarialTrainer):
             max_iter=max_iter,
             num_random_init=num_random_init,
         )
+        settings.setdefault("ema", _EMA)
         super().__init__(classifier, self.attack, verbose=verbose, **settings)
 
     @property
@@ -174,6 +177,7 @@ class AdversarialTrainerTRADESPyTorch(_WithScheduler):
         **settings: Unpack[TrainerKeywords],
     ) -> None:
         self._trades_beta = beta
+        settings.setdefault("ema", _EMA)
         super().__init__(classifier, attack, eps=eps, verbose=verbose, **settings)
 
     @spelt_out
@@ -217,6 +221,7 @@ class AdversarialTrainerAWPPyTorch(_WithScheduler):
             raise InputError(unknown("mode", mode, ["PGD", "TRADES"]))
         self._trades_beta = beta if mode.lower() == "trades" else None
         settings["awp"], settings["awp_warmup_epochs"] = gamma, warmup
+        settings.setdefault("ema", _EMA)
         super().__init__(classifier, attack, eps=eps, verbose=verbose, **settings)
 
     @spelt_out

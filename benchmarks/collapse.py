@@ -1,6 +1,8 @@
 """Collapse with and without the guard, judged by torchattacks' PGD-50 on 500 test images."""
 
+import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,13 @@ RUNS: dict[str, tuple[Any, Any]] = {
     "fgsm+guard": ("fgsm", "pgd"),
     "flat+guard": ("flat", "pgd"),
 }
+
+
+def cost(work: Callable[[], Any]) -> float:
+    """Seconds on a GPU; on a CPU, processor seconds, which other programs on the machine disturb least."""
+    started = time.process_time()
+    seconds = timed(work)
+    return seconds if DEVICE == "cuda" else time.process_time() - started
 
 
 def accuracies(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, eps: float) -> list[float]:
@@ -59,7 +68,7 @@ def main() -> None:
                     seed=seed,
                     verbose=False,
                 )
-                seconds = timed(partial(trainer.fit, *data.train, setting["batch"], setting["epochs"]))
+                seconds = cost(partial(trainer.fit, *data.train, setting["batch"], setting["epochs"]))
                 history = trainer.history
                 alarms = sum(event["kind"] == "alarm" for record in history for event in record["events"])
                 share = sum(record["guard_steps"] for record in history) / history[-1]["step"]

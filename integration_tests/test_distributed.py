@@ -41,6 +41,7 @@ def test_the_trainers():
     first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
     for name, alone in distributed_cases.comparable().items():
         close(first["comparable"][name], alone, 2e-4)
+    close(first["random"]["own flat"], distributed_cases.own_loop("flat", alone=True), 2e-3)
     assert first["seen"] == [16, 16, 16, 16, 12] and second["seen"] == [16, 16, 16, 16, 11]
     assert first["history"] == second["history"] and any(record["guard_steps"] for record in first["history"])
     for kind in ("comparable", "random"):

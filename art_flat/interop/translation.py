@@ -48,11 +48,15 @@ def on_device(attack: Any, classifier: PyTorchClassifier, net: Network) -> Pertu
     if spec is None or attack.estimator is not classifier:
         return None
     threat = threat_of(classifier, attack.eps, norm_name(attack.norm))
-    ours = GradientAttack(net, threat, steps=spec.steps, step_size=spec.step_size)
+    # ART clips before it projects, which under L2 leaves more of the radius to the features that can move.
+    one_step = GradientAttack(net, threat, step_size=spec.step_size, project=False)
 
     def perturb(x: Tensor, y: Tensor) -> Tensor:
+        point, project = threat.random_start(x, spec.start) if spec.start else x, threat.projection(x)
         with net.evaluating():
-            return ours(x, y, threat.random_start(x, spec.start) if spec.start else None)
+            for _ in range(spec.steps):
+                point = project(one_step(x, y, point))
+        return point
 
     return perturb
 
