@@ -89,10 +89,12 @@ class AdversarialLoss(nn.Module):
 
     @plain_torch()
     def finish(self) -> list[Caveat]:
-        """Call it after the last update. The guard checks the model, and brings back earlier weights if they are
-        clearly more robust. What it warns of is also returned."""
-        if self._loop is None:
-            raise InputError("There is nothing to check: this AdversarialLoss has not been called yet.")
+        """Call it after the last update, for the guard's final check. Returns what the guard has warned of.
+
+        Earlier weights are brought back if they are clearly more robust.
+        """
+        if self._loop is None or not self._loop.calls:
+            raise InputError("There is nothing to check: this AdversarialLoss has not trained on a batch yet.")
         self._loop.finish()
         return caveats_in([self._loop.session.notes])
 

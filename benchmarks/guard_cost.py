@@ -5,20 +5,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from common import arguments, build, header, row, timed
+from collapse import cost
+from common import DEVICE, arguments, build, header, row
 
 from art_flat import FastAdversarialTrainer
 from art_flat.data import load_data
 from art_flat.overfitting.guard import Guardian
 
 spent = [0.0]
+clock = time.perf_counter if DEVICE == "cuda" else time.process_time
 
 
 def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any) -> Any:
-        started = time.perf_counter()
+        started = clock()
         result = function(*args)
-        spent[0] += time.perf_counter() - started
+        spent[0] += clock() - started
         return result
 
     return wrapper
@@ -30,15 +32,14 @@ def main() -> None:
     )
     Guardian.after_step, Guardian.finish = clocked(Guardian.after_step), clocked(Guardian.finish)
     data = load_data(options.data, validation=0, limit=options.limit)
-    header("Method", "Unguarded s", "Guarded s", "In the guard s", "Share", "Probes", "Events")
+    header("Method", "Seconds", "In the guard", "Share", "Probes", "Events")
     for method in options.methods:
-        seconds, spent[0] = {}, 0.0
-        for guard in (None, "pgd"):
-            classifier = build(options.model, data.shape, optimizer="adam", lr=1e-3)
-            trainer = FastAdversarialTrainer(classifier, method, eps=options.eps, guard=guard, seed=0, verbose=False)
-            seconds[guard] = timed(partial(trainer.fit, *data.train, 100, options.epochs))
+        spent[0] = 0.0
+        classifier = build(options.model, data.shape, optimizer="adam", lr=1e-3)
+        trainer = FastAdversarialTrainer(classifier, method, eps=options.eps, seed=0, verbose=False)
+        seconds = cost(partial(trainer.fit, *data.train, 100, options.epochs))
         counts = [sum(len(record[kind]) for record in trainer.history) for kind in ("probes", "events")]
-        row([method, *seconds.values(), spent[0], f"{spent[0] / (seconds['pgd'] - spent[0]):.1%}", *counts])
+        row([method, seconds, spent[0], f"{spent[0] / (seconds - spent[0]):.1%}", *counts])
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ class Loop:
             return
         with self.session.returned_weights():
             record.update(processes.on_leader(self.validate))
-            score = record.get("val_pgd_weighted", record["val_pgd"])
+            score = record["val_pgd_weighted" if "val_pgd_weighted" in record else "val_pgd"]
             if math.isfinite(record["val_loss"]) and (self.best is None or score >= self.best.val_pgd):
                 self.best = BestWeights(record["epoch"], score, _plain_copy(self.session.net.model.state_dict()))
 

@@ -17,7 +17,7 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     identity = _identity_from_text(state["identity"])
-    precision, epochs = identity.pop("precision"), identity["nb_epochs"]
+    precision, epochs = identity["precision"], identity["nb_epochs"]
     if precision == "auto":  # It meant float16, with its loss scaling, on a GPU alone.
         precision = "float16" if state["updater"]["scaler"] else "float32"
     ramp = epochs / 10 if identity["eps_ramp_epochs"] is None else identity["eps_ramp_epochs"]

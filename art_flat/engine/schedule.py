@@ -22,7 +22,7 @@ class Schedule:
         self.scheduler, self.optimizer, self.interval = scheduler, optimizer, interval
         # timm's schedulers are told of both steps and epochs, and heed whichever they were built for.
         self._from_timm = hasattr(scheduler, "step_update")
-        self._plateau = getattr(scheduler, "lr_scheduler", None) if self._from_timm else scheduler
+        self._plateau: Any = getattr(scheduler, "lr_scheduler", None) if self._from_timm else scheduler
         if scheduler is None:
             return
         if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "step"):

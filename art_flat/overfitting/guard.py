@@ -1,30 +1,25 @@
 """Acting on the probes, so that a run never silently returns a collapsed model."""
 
-import contextlib
-import inspect
 import logging
-import os
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal, TypeGuard
 
 from art_flat.core.threat import Threat
 from art_flat.engine.callbacks import Record
 from art_flat.engine.session import Session
-from art_flat.errors import Caveat, Diverged, RobustnessWarning
+from art_flat.errors import Caveat, Diverged
 from art_flat.methods import FLAT, PGD, Method
 from art_flat.overfitting.diagnosis import Diagnosis
 from art_flat.overfitting.final_check import Saved, select, shortcomings
 from art_flat.overfitting.monitor import MAX_INTERVAL, MIN_INTERVAL, Monitor
 from art_flat.overfitting.pool import Pool
+from art_flat.overfitting.warning import warn
 from art_flat.runtime import processes
 from art_flat.settings.guard import Guard
 
 CAVEAT_KINDS = ("diverged", "stopped", "restored", "not-robust", "lost-class")
 """The kinds of event that a user must not miss."""
-GRAVE_EVENTS = CAVEAT_KINDS
 _WIDEST_TOLERANCE = 0.45
 """No wider gap is ever accepted as a problem's own."""
 _CLOSING_SHARE = 0.06
@@ -216,8 +211,7 @@ class Guardian:
 
     def _warn(self, kind: str, message: str) -> None:
         self.session.announce(kind, message)
-        if processes.rank() == 0:
-            warnings.warn(RobustnessWarning(Caveat(kind, message)), stacklevel=_callers_level())
+        warn(Caveat(kind, message))
 
     def extend(self) -> None:
         """The run has been given more epochs, so it is no longer near its end."""
@@ -236,10 +230,3 @@ class Guardian:
         self.state = GuardState(**state["state"])
         self.monitor.load_state_dict(state["monitor"])
         self.last_healthy, self.best = (state[name] and Saved(**state[name]) for name in ("last_healthy", "best"))
-
-
-def _callers_level() -> int:
-    """The ``stacklevel`` that points a warning at the user's own line."""
-    ours = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__
-    frames = inspect.stack(0)[1:]
-    return next((level for level, frame in enumerate(frames, 1) if not frame.filename.startswith(ours)), 1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from art_flat.core.criterion import Criterion, class_indices, probabilities
 from art_flat.data.examples import Examples
+from art_flat.data.sources import ArraySource, Source
 
 SIZE = 512
 _PER_CLASS = 32
@@ -114,6 +115,22 @@ class Pool:
         self._held, self._keys, self._labels = [(x[kept], y[kept])], keys[kept], labels[kept]
         self._new, self._new_examples = [], 0
         vars(self).pop("_order", None)
+
+
+def pool_of(source: Source, loss: Criterion, attacking: Tensor | None) -> Pool:
+    """A loader's first examples serve only if they show every class well. Otherwise it is read through once."""
+    pool, (x, y) = Pool(loss, attacking), source.sample
+    if isinstance(source, ArraySource):
+        return pool.draw_from(source.x, source.y)
+    if len(y) < SIZE or class_indices(y).bincount(minlength=loss.classes).min() >= 20:
+        pool.add(x, y)
+        return pool
+    shuffler = None if source.generator is None else source.generator.get_state()
+    for batch in source.batches(0, np.random.default_rng(0)):
+        pool.add(batch.x, batch.y)
+    if source.generator is not None and shuffler is not None:
+        source.generator.set_state(shuffler)
+    return pool
 
 
 def _normalised(values: np.ndarray) -> np.ndarray:

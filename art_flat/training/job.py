@@ -7,20 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from art_flat.core.criterion import class_indices
 from art_flat.core.network import Network
 from art_flat.core.precision import dtype_for, precision_name
 from art_flat.core.threat import Threat
 from art_flat.data.augment import Augmentation, augmentation
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.extra import with_extra
-from art_flat.data.sources import ArraySource, Layout, Source, source_for
+from art_flat.data.sources import Layout, Source, source_for
 from art_flat.engine.average import Average
 from art_flat.engine.batch_loss import BatchLoss
 from art_flat.engine.callbacks import Callback, Record
@@ -37,7 +35,7 @@ from art_flat.interop.agreement import disagreements
 from art_flat.methods import Method
 from art_flat.methods.awp import awp_problems
 from art_flat.overfitting.guard import Guardian, needs_guard
-from art_flat.overfitting.pool import SIZE, Pool
+from art_flat.overfitting.pool import pool_of
 from art_flat.overfitting.validation import validation_figures
 from art_flat.runtime import internals, processes
 from art_flat.runtime.files import sole_writer
@@ -117,7 +115,7 @@ class Training:
         updater = self._speed_up(few, precision, stack)
         session = self._session(losses, updater, source.steps, stack)
         if needs_guard(options.guard, self.method, self.threat):
-            pool = _pool_of(own_data, net, losses.attacking)
+            pool = pool_of(own_data, net.loss, losses.attacking)
             session.supervisor = Guardian(options.guard, session, pool, batch_size=part, class_names=fit.class_names)
         stepper = self._stepper(losses, updater, augment)
         loop = Loop(
@@ -225,19 +223,3 @@ class Training:
                 f"The GPU ran out of memory at batch size {size}. Try batch size {max(1, size // 2)}, or keep the "
                 f"batch and pass it through in {2 * parts} parts with `accumulate={2 * parts}`."
             ) from error
-
-
-def _pool_of(source: Source, net: Network, attacking: Tensor | None) -> Pool:
-    """A loader's first examples serve only if they show every class well. Otherwise it is read through once."""
-    pool, (x, y) = Pool(net.loss, attacking), source.sample
-    if isinstance(source, ArraySource):
-        return pool.draw_from(source.x, source.y)
-    if len(y) < SIZE or class_indices(y).bincount(minlength=net.loss.classes).min() >= 20:
-        pool.add(x, y)
-        return pool
-    shuffler = None if source.generator is None else source.generator.get_state()
-    for batch in source.batches(0, np.random.default_rng(0)):
-        pool.add(batch.x, batch.y)
-    if source.generator is not None:
-        source.generator.set_state(shuffler)
-    return pool

@@ -77,7 +77,7 @@ class OwnLoop:
                 self._pool.draw_from(*expected.read(*as_pair(options.probe_data), role="probe_data"))
         self._speedups: dict[torch.dtype | None, Speedups] = {}
         self._modes: list[bool] = []
-        self._parts = self._rows = self._calls = 0
+        self._parts = self._rows = self.calls = 0
         self._streams = [stream.get_state() for stream in net.hardware.generators]
         with self._own_streams():
             session.begin_epoch(0)
@@ -92,7 +92,7 @@ class OwnLoop:
 
     def train(self, x: Tensor, y: Tensor, autocast: torch.dtype | None) -> tuple[Tensor, dict[str, Tensor]]:
         session = self.session
-        if self._calls < self._pool_until * self.options.accumulate:
+        if self.calls < self._pool_until * self.options.accumulate:
             self._pool.add(x, y)
         with self._running(x, autocast), self._own_streams():
             self._end_finished_step()
@@ -100,7 +100,7 @@ class OwnLoop:
                 self._task, self._rows = session.begin_step(), 0
             rows = slice(self._rows, self._rows + len(x))
             loss, metrics = distributed.as_one_pass(self.wrapper, partial(self._loss, x, y, rows))
-        self._parts, self._rows, self._calls = self._parts + 1, rows.stop, self._calls + 1
+        self._parts, self._rows, self.calls = self._parts + 1, rows.stop, self.calls + 1
         session.meter.add(("loss", *metrics), torch.stack([loss.detach(), *metrics.values()]), len(x))
         return loss, metrics
 
@@ -142,7 +142,7 @@ class OwnLoop:
         net = self.net
         net.rescan()
         modes = [layer.training for layer in net.modules]
-        if modes != self._modes or self._calls % 100 == 0:
+        if modes != self._modes or self.calls % 100 == 0:
             net.notice_randomness(x[:2])
             self._modes = modes
         if autocast not in self._speedups:

@@ -19,8 +19,7 @@ from art_flat.settings.augment import augment_text
 from art_flat.settings.training import FitOptions, TrainerSettings
 from art_flat.training.identity import changes, defaults_of, plain
 
-_FREE = ("compile", "cuda_graphs", "precision")
-"""Not part of the identity. The precision is stored as what it resolved to."""
+_FREE = ("compile", "cuda_graphs")
 _FREE_WHEN_EXTENDING = ("nb_epochs", "eps_ramp_epochs", "the scheduler", "the learning rates")
 
 
@@ -76,8 +75,8 @@ class Resumption:
         self.extending = len(state["history"]) == saved["nb_epochs"] < now["nb_epochs"] and not state["stopped"]
         """Whether the checkpoint's run is finished, and this one gives it more epochs."""
         now["the threat model's text"] = brief(threat.describe())  # All that format 1 kept of a long one.
-        if options.precision != "auto":
-            saved["precision"], now["precision"] = state["precision"], options.precision
+        if options.precision in ("auto", state["precision"]):  # Either way, the run keeps the one that it began with.
+            saved["precision"] = options.precision
         if "the model" not in saved:
             saved["the model"] = plain([tensor.shape for tensor in state["snapshot"]["weights"]])
             now["the model"] = plain([tensor.shape for tensor in tensors_of(model)])
@@ -85,6 +84,6 @@ class Resumption:
         defaults |= {"the threat model": {"restrictions": None}, "augment": {"cutmix": False}}
         refuse(
             f"Cannot resume {checkpoints.latest.parent}: {change}. Restore that, or train into a new folder."
-            for name, change in changes(saved, now, {name: defaults[name] for name in defaults.keys() - set(_FREE)})
+            for name, change in changes(saved, now, defaults)
             if not (self.extending and name in _FREE_WHEN_EXTENDING)
         )
