@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from art_flat.core.criterion import look_like_probabilities
 from art_flat.core.network import Network
 from art_flat.data.examples import Examples
-from art_flat.evaluation.judge import Judge, Verdicts
+from art_flat.evaluation.judge import Judge
 from art_flat.evaluation.progress import BROKEN, Progress
 from art_flat.runtime import processes
 from art_flat.runtime.randomness import derive, seed_all
@@ -63,13 +63,18 @@ class Scored:
 
 
 class Found(NamedTuple):
-    """What one batch of an attack found, on the host."""
+    """What one round of an attack found, on the host."""
 
     rows: np.ndarray
     outcomes: np.ndarray
-    points: np.ndarray | None
-    """Those of the broken examples, if they are kept."""
-    margins: np.ndarray
+    points: np.ndarray
+    """Without features, unless the adversarial examples are kept."""
+    margins: np.ndarray = np.empty(0)
+    levels: np.ndarray = np.empty(0)
+    """These two are triage's."""
+
+
+Work = Callable[[np.ndarray], Found]
 
 
 @dataclass
@@ -97,43 +102,43 @@ class Bench:
     def outcomes(self, stage: str) -> np.ndarray:
         return self.progress.of(self.key(stage))
 
-    def found(self, rows: np.ndarray, verdicts: Verdicts) -> Found:
-        outcomes, points, margins = verdicts
-        kept = None if self.progress.points is None else points[outcomes == BROKEN].cpu().numpy()
-        return Found(rows, outcomes.cpu().numpy(), kept, margins.cpu().numpy())
+    def found(self, rows: np.ndarray, outcomes: Tensor, points: Tensor) -> Found:
+        kept = points[:, :0] if self.progress.points is None else points
+        return Found(rows, outcomes.cpu().numpy(), kept.cpu().numpy())
 
-    def shared(self, stage: str, work: Callable[[np.ndarray], Found], items: np.ndarray, turn: int) -> Found:
-        """Do one round of work, a share of the items in each process, and note which examples it broke.
+    def shared(self, stage: str, work: Work, items: np.ndarray, turn: int) -> tuple[Found, float]:
+        """Do one round of work, a share of the items in each process; give what it found, and the seconds it took.
 
         The random numbers follow from the seed, the stage and ``turn``, so that a resumed run repeats them.
         """
-        self.progress.save_if_due()
         started, rank = time.perf_counter(), processes.rank()
         share = np.array_split(items, processes.world())[rank]
         seed_all(derive(self.seed, zlib.crc32(stage.encode()), turn, rank), self.judge.exact.device)
         parts = [part for part in processes.gathered(work(share) if len(share) else None) if part is not None]
-        rows, outcomes, points, margins = zip(*parts, strict=True)
-        kept = None if self.progress.points is None else np.concatenate(points)
-        found = Found(np.concatenate(rows), np.concatenate(outcomes), kept, np.concatenate(margins))
-        broken = found.rows[found.outcomes == BROKEN]
-        if self.progress.points is not None and kept is not None:
-            self.progress.points.update(zip(broken.tolist(), kept, strict=True))
-        self.outcomes(stage)[broken] = BROKEN
-        self.progress.seconds += time.perf_counter() - started
-        return found
+        return Found(*map(np.concatenate, zip(*parts, strict=True))), time.perf_counter() - started
 
-    @contextmanager
-    def running(self, name: str) -> Iterator[None]:
-        """Show a progress bar for the block, and save the progress however the block ends."""
-        layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
-        shown = self.verbose and processes.rank() == 0
-        try:
-            with tqdm(desc=name, disable=not shown, bar_format=layout, leave=False, total=1) as self.bar:
-                yield
-        finally:
-            self.progress.save()
+    def note(self, stage: str, found: Found, seconds: float, own: np.ndarray) -> None:
+        """Keep the breaks among the part of a round that was attacked at this radius."""
+        broken = own & (found.outcomes == BROKEN)
+        if self.progress.points is not None:
+            self.progress.points.update(zip(found.rows[broken].tolist(), found.points[broken], strict=True))
+        self.outcomes(stage)[found.rows[broken]] = BROKEN
+        self.progress.seconds += seconds * float(own.mean())
 
     def expect(self, passes: int, doing: str) -> None:
         """Tell the progress bar how many passes are still to come."""
         self.bar.total = max(1, self.bar.n + passes)
-        self.bar.set_postfix_str(doing)
+        self.bar.set_postfix_str(doing, refresh=False)
+
+
+@contextmanager
+def running(name: str, benches: list[Bench]) -> Iterator[None]:
+    """Give the last bench a progress bar for the block, and save the progress of all however the block ends."""
+    layout, last = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]", benches[-1]
+    shown = last.verbose and processes.rank() == 0
+    try:
+        with tqdm(desc=name, disable=not shown, bar_format=layout, leave=False, total=1) as last.bar:
+            yield
+    finally:
+        for bench in benches:
+            bench.progress.save()

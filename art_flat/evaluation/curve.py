@@ -8,6 +8,7 @@ import numpy as np
 from art_flat.errors import Caveat
 from art_flat.evaluation.attacks import Suite, Task
 from art_flat.evaluation.attacks.autoattack import square_stage
+from art_flat.evaluation.attacks.base import Broken
 from art_flat.evaluation.bench import Bench
 from art_flat.evaluation.caveats import OUTSIDE_THREAT
 from art_flat.evaluation.progress import OUTSIDE
@@ -26,8 +27,8 @@ class Radius:
     task: Task
     suites: list[Suite]
     bench: Bench
-    broken: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
-    """For each suite and each of its parts, the examples broken by the end of that part."""
+    broken: dict[str, Broken] = field(default_factory=dict)
+    """By the suite's name."""
     caveats: list[Caveat] = field(default_factory=list)
 
     @property
@@ -51,12 +52,12 @@ def attack_curve(radii: list[Radius], attacked: np.ndarray, *, checks: bool) -> 
         return processes.on_leader(lambda: list(find(Checks(bench.judge, bench.data, bench.batch_size))))
 
     masking = []
-    if attackable and (checks or any(suite.thorough for suite in suites)):
+    if attackable and (checks or any(suite.checks_gradients for suite in suites)):
         masking = check(lambda checks: checks.gradients(attacked))
     for radius in radii if masking else ():
         radius.bench.judge = radius.bench.judge.in_float32()
     for index in range(len(suites)):
-        _run_suite(radii, [radius.suites[index] for radius in radii], lambda radius: attacked)
+        _run_suite(radii, [radius.suites[index] for radius in radii], [attacked] * len(radii))
 
     found = check(Checks.outputs) if checks else []
     if checks and attackable:
@@ -67,25 +68,15 @@ def attack_curve(radii: list[Radius], attacked: np.ndarray, *, checks: bool) -> 
             masking = check(lambda checks: checks.black_box(square_stage(middle.task, _PROBE_QUERIES), survivors))
         if masking:
             fallbacks = [Suite("black-box", [square_stage(radius.task, _FALLBACK_QUERIES)]) for radius in radii]
-            _run_suite(radii, fallbacks, lambda radius: radius.robust & attacked)
+            _run_suite(radii, fallbacks, [radius.robust & attacked for radius in radii])
     for radius in radii:
         radius.caveats += [*masking, *found, *_overreach(radius)]
 
 
-def _run_suite(radii: list[Radius], suites: list[Suite], among: Callable[[Radius], np.ndarray]) -> None:
-    """An example that is broken at one radius is broken at all larger ones, and is not attacked there."""
-    if suites[0].thorough:
-        # Failing to break an example is the dear outcome. From the largest radius down, each meets it only once.
-        left = among(radii[-1])
-        for radius, suite in zip(radii[::-1], suites[::-1], strict=True):
-            radius.broken[suite.name] = suite.broken(radius.bench, left)
-            *_, left = radius.broken[suite.name].values()
-        return
-    inherited = np.zeros_like(radii[0].bench.data.right)
-    for radius, suite in zip(radii, suites, strict=True):
-        own = suite.broken(radius.bench, among(radius) & ~inherited)
-        radius.broken[suite.name] = {part: broken | inherited for part, broken in own.items()}
-        *_, inherited = radius.broken[suite.name].values()
+def _run_suite(radii: list[Radius], suites: list[Suite], among: list[np.ndarray]) -> None:
+    results = suites[0].attack(suites, [radius.bench for radius in radii], among)
+    for radius, broken in zip(radii, results, strict=True):
+        radius.broken[suites[0].name] = broken
 
 
 def _overreach(radius: Radius) -> Iterator[Caveat]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -109,16 +109,16 @@ class _Job:
         return [reports[index] for index in range(len(plans))]
 
     def _curve(self, plans: list[_Planned]) -> list[Report]:
-        net, data, options, threat = self.target.net, self.data, self.options, plans[0].task.threat
+        net, data, options, threat = self.target.net, self.data, self.options, plans[len(plans) // 2].task.threat
         spread = np.unique(np.linspace(0, len(data.y) - 1, min(32, self.batch_size), dtype=int))
         x, y = data.batch(spread, net.device)
         dtype = dtype_for(options.precision, net, x[:2])
         with attackable(net, threat) as precise, fast_copy(net, threat, x[:2], y[:2], dtype) as fast:
-            radii = []
+            seed_all(derive(options.seed), net.device)
+            judge = Judge(net, precise, fast, threat, data.probabilities)
+            judge, radii = judge.calibrated(x, y, insist=options.precision != "auto"), []
             for plan in plans:
-                seed_all(derive(options.seed), net.device)
-                judge = Judge(net, precise, fast, plan.task.threat, data.probabilities)
-                judge = judge.calibrated(x, y, insist=options.precision != "auto")
+                judge = replace(judge, threat=plan.task.threat)
                 bench = Bench(judge, data, plan.progress, options.seed, self.batch_size, options.verbose)
                 radii.append(Radius(plan.task, plan.suites, bench))
             attacked = data.right if self.attacking is None else data.right & np.isin(data.y, self.attacking)

@@ -14,8 +14,8 @@ from art_flat.core.norms import per_example
 from art_flat.core.threat import Threat
 from art_flat.evaluation.progress import BROKEN, HELD, OUTSIDE
 
-Run = Callable[..., Tensor]
-"""From a network, raw inputs, class indices and any further values by example, to one candidate an example."""
+Run = Callable[[Network, Tensor, Tensor], Tensor]
+"""From a network, raw inputs and class indices to one candidate an example."""
 
 _TOLERABLE_LOSS = 0.03
 """The share of an attack step's effect that half precision may lose or blur."""
@@ -72,16 +72,16 @@ class Judge:
         return self if self.fast.dtype == torch.float32 else replace(self, fast=self.precise, noise=0.0)
 
     @torch.no_grad()
-    def attack(self, run: Run, x: Tensor, y: Tensor, *further: Tensor) -> Verdicts:
+    def attack(self, run: Run, x: Tensor, y: Tensor) -> Verdicts:
         """Run an attack. Where half precision may have cost it a success, run it again in strict float32."""
-        found = self.verdicts(x, y, run(self.fast, x, y, *further))
+        found = self.verdicts(x, y, run(self.fast, x, y))
         if self.fast.dtype != torch.float32:
             close = (found.margins > -self.noise) | ~self.fast.correct(self.fast(found.points), y)
             close &= (found.outcomes != BROKEN) & self.threat.contains(x, found.points, slack=_ALMOST_INSIDE)
             if bool(close.any()):
-                x, y, *rest = (values[close] for values in (x, y, *further))
+                x, y = x[close], y[close]
                 with self.exact.hardware.strict_float32():
-                    again = self.verdicts(x, y, run(self.precise, x, y, *rest))
+                    again = self.verdicts(x, y, run(self.precise, x, y))
                 for values, new in zip(found, again, strict=True):
                     values[close] = new
         return found

@@ -19,6 +19,8 @@ _SAFETY = (1.3, 1.8, 1.2, 1.0, 1.0, 1.0)
 """How far beyond what it was seen to gain each rung is assumed to reach. On the low ones, caution is cheap."""
 _TRIAL = 16
 """So many lanes give a first idea of what a rung gains."""
+_FEW = 128
+"""So few lanes are attacked together, as small batches are slow."""
 _WIDENING = 1.3
 """What an audit that breaks something does to the reach of every rung."""
 _AUDIT_SHARE = 0.1
@@ -41,6 +43,10 @@ class Lanes:
     climbed: np.ndarray
     """How many rungs each lane has taken."""
     audited: np.ndarray
+    size: np.ndarray
+    """The radius at which each example is attacked."""
+    first: np.ndarray
+    """The lane that each example scouts first."""
     gains: np.ndarray = field(default_factory=lambda: np.zeros((len(LADDER), len(_GAINS) + 1), dtype=np.int64))
     """For each rung, a histogram of what it gained."""
     breaks: np.ndarray = field(default_factory=lambda: np.zeros(len(LADDER), dtype=np.int64))
@@ -49,6 +55,7 @@ class Lanes:
     rung: int = 0
     passes: int = 0
     typical_gain: float = 0.0
+    """For each unit of radius."""
     widening: float = 1.0
     audit_due: bool = True
     audit_breaks: int = 0
@@ -56,32 +63,47 @@ class Lanes:
 
     @classmethod
     def fresh(cls, clean: np.ndarray) -> "Lanes":
-        """From each lane's margin before any attack."""
-        best = np.nan_to_num(clean).clip(-_LARGEST, _LARGEST)
-        return cls(best, np.zeros(len(best)), np.zeros(best.shape, dtype=np.uint8), np.zeros(len(best), dtype=bool))
+        """``clean`` holds each lane's margin before any attack."""
+        gained, audited, size, first = (np.zeros(len(clean), dtype) for dtype in (float, bool, float, np.int64))
+        return cls(clean.copy(), gained, np.zeros(clean.shape, dtype=np.uint8), audited, size, first)
 
-    def plan(self, standing: np.ndarray, multiple: int) -> bool:
-        """Fill the queue with a multiple of so many lanes; False if the triage is over."""
+    def resize(self, rows: np.ndarray, sizes: np.ndarray, clean: np.ndarray) -> None:
+        """Set these examples' radii. Where that is a change, what was learnt at the old one no longer holds."""
+        changed = self.size[rows] != sizes
+        rows = rows[changed]
+        self.size[rows], self.first[rows] = sizes[changed], np.where(self.gained[rows], self.best[rows].argmax(1), 0)
+        self.best[rows] = clean[rows].clip(-_LARGEST, _LARGEST)
+        self.gained[rows] = self.climbed[rows] = self.audited[rows] = 0
+
+    def plan(self, standing: np.ndarray, multiple: int, radii: int) -> bool:
+        """Fill the queue with a multiple of so many lanes; False if the triage, over so many radii, is at an end."""
         rows = np.flatnonzero(standing)
         if not len(rows):
             return False
-        self.rung, queue = self._next_search(rows) or (AUDIT, self._next_audit(rows))
+        self.rung, queue = self._next_search(rows, radii) or (AUDIT, self._next_audit(rows))
         # Where a short batch would cost as much as a full one, lanes are attacked from several random starts.
         self.queue = np.resize(queue, (-(-len(queue) // multiple) * multiple, 2))
         return len(queue) > 0
 
-    def record_search(self, chosen: np.ndarray, margins: np.ndarray, clean: np.ndarray, broken: np.ndarray) -> None:
-        """Note the margins, after and before, of all the lanes of the examples at the head of the queue."""
+    def record(self, chosen: np.ndarray, margins: np.ndarray, clean: np.ndarray, broken: np.ndarray, cost: int) -> None:
+        """Take the head of the queue off it, given the margins of its examples' lanes after and before the attack."""
+        if self.rung == AUDIT:
+            self._record_audit(chosen, broken)
+        else:
+            self._record_search(chosen, margins, clean, broken)
+        self.queue, self.passes = self.queue[len(chosen) :], self.passes + len(chosen) * cost
+
+    def _record_search(self, chosen: np.ndarray, margins: np.ndarray, clean: np.ndarray, broken: np.ndarray) -> None:
         (rows, rivals), margins = chosen.T, margins.clip(-_LARGEST, _LARGEST)
-        if self.typical_gain:
-            gains = (margins[np.arange(len(rows)), rivals] - self.best[rows, rivals]) / self._scale(rows)
-            np.add.at(self.gains[self.rung], np.searchsorted(_GAINS, gains), 1)
+        gains = (margins[np.arange(len(rows)), rivals] - self.best[rows, rivals]) / self._scale(rows)
+        # An example's first scout sets its scale, and has nothing to be measured against.
+        np.add.at(self.gains[self.rung], np.searchsorted(_GAINS, gains[self.climbed[rows].any(1)]), 1)
         np.maximum.at(self.best, rows, margins)
         np.fmax.at(self.gained, rows, np.fmax.reduce(margins - clean.clip(-_LARGEST), axis=1))
         self.climbed[rows, rivals] = self.rung + 1
         self.breaks[self.rung] += len(np.unique(rows[broken]))
 
-    def record_audit(self, chosen: np.ndarray, broken: np.ndarray) -> None:
+    def _record_audit(self, chosen: np.ndarray, broken: np.ndarray) -> None:
         """A break widens the search. Unless it looks like luck, it also calls for another audit."""
         rows = np.unique(chosen[broken, 0])
         self.audited[chosen[:, 0]] = True
@@ -93,14 +115,14 @@ class Lanes:
 
     def _scale(self, rows: np.ndarray) -> np.ndarray:
         """An example on which little was gained may only have been unlucky, so the typical gain counts too."""
-        return np.sqrt(self.gained[rows] * self.typical_gain).clip(1e-12)
+        return np.sqrt(self.gained[rows] * self.typical_gain * self.size[rows]).clip(1e-12)
 
     def _gaps(self, rows: np.ndarray) -> np.ndarray:
         return -self.best[rows] / self._scale(rows)[:, None]
 
-    def _reach(self) -> np.ndarray:
+    def _reach(self, radii: int) -> np.ndarray:
         """For each rung, the gap below which a lane is worth attacking there."""
-        least_yield = _LEAST_YIELD + _RELATIVE_YIELD * self.breaks[1:].sum() / self.climbed.any(1).sum()
+        least_yield = _LEAST_YIELD + _RELATIVE_YIELD * self.breaks[1:].sum() / np.count_nonzero(self.size) / radii**0.5
         reach = np.ones(len(LADDER))
         for rung, (steps, counts) in enumerate(zip(LADDER, self.gains, strict=True)):
             if rung > 1 and self.breaks[rung] + 1 < least_yield / 2 * counts.sum() * 2 * steps:
@@ -114,21 +136,26 @@ class Lanes:
         # The way to a high rung leads over all the lower ones.
         return self.widening * np.maximum.accumulate(reach[::-1])[::-1]
 
-    def _next_search(self, rows: np.ndarray) -> tuple[int, np.ndarray] | None:
-        """On the lowest rung that has lanes within its reach, the nearest such lane of each example."""
+    def _next_search(self, rows: np.ndarray, radii: int) -> tuple[int, np.ndarray] | None:
+        """The nearest lanes on the lowest rung that has any within its reach."""
         climbed = self.climbed[rows]
-        if (new := ~climbed.any(1)).any():
-            return 0, np.column_stack([rows[new], np.zeros_like(rows[new])])
-        self.typical_gain = self.typical_gain or max(1e-12, float(np.median(self.gained[rows])))
-        gaps = self._gaps(rows)
-        for rung, reach in enumerate(self._reach()):
-            within = np.where((climbed == rung) & (gaps < reach), gaps, np.inf)
-            nearest = within.min(1)
-            order = np.argsort(nearest, kind="stable")[: np.isfinite(nearest).sum()]
-            if len(order):
+        new = ~climbed.any(1)
+        if not self.typical_gain and not new.any():
+            self.typical_gain = max(1e-12, float(np.median(self.gained[rows] / self.size[rows])))
+        gaps = self._gaps(rows) if self.typical_gain else np.full(climbed.shape, np.inf)
+        gaps[new] = np.inf
+        gaps[new, self.first[rows[new]]] = -1
+        for rung, reach in enumerate(self._reach(radii)):
+            within = (climbed == rung) & (gaps < reach)
+            if within.sum() > _FEW:
+                # One lane of each example at a time, since a break spares its others.
+                within &= np.arange(gaps.shape[1]) == np.where(within, gaps, np.inf).argmin(1, keepdims=True)
+            if within.any():
+                at, rivals = np.nonzero(within)
+                order = np.argsort(gaps[at, rivals], kind="stable")
                 # The reach is worked out again each time that the evidence has doubled.
                 order = order[: max(_TRIAL, self.gains[rung].sum())] if rung else order
-                return rung, np.column_stack([rows[order], within[order].argmin(1)])
+                return rung, np.column_stack([rows[at], rivals])[order]
         return None
 
     def _next_audit(self, rows: np.ndarray) -> np.ndarray:
