@@ -1,34 +1,34 @@
 """Standard AutoAttack on a run's model: ours beside pyautoattack at its defaults, or beside robustbench.benchmark."""
 
-import time
+from functools import partial
 
 import torch
 from common import DEVICE, arguments, header, row
-from pyautoattack import AutoAttack
+from triage import peer, spent
 
 from art_flat import evaluate, load
 from art_flat.evaluation.zoo import import_robustbench
 from art_flat.runs import RunFolder
+from art_flat.runs.held_out import held_out
 
 
 def main() -> None:
     options = arguments(__doc__, run="runs/cifar10", examples=1000, peer="pyautoattack")
     folder, classifier = RunFolder.open(options.run), load(options.run)
-    test, eps = folder.config().load_data().test.subset(slice(options.examples)), folder.facts().eps
-    x, y, model = torch.from_numpy(test.x[:]), torch.from_numpy(test.y), classifier.model
+    metadata = folder.metadata()
+    x, y = held_out(folder.config(), metadata, folder.path).split.sample(options.examples)
+    x, eps, model = x[:], metadata.eps, classifier.model
     header("Tool", "Examples", "Robust %", "Seconds")
-    started = time.perf_counter()
-    ours = evaluate(classifier, *test, eps=eps, attacks="autoattack", verbose=False)
-    row(["art-flat", len(y), f"{100 * ours.robust:.2f}", time.perf_counter() - started])
-    started = time.perf_counter()
+    ours, seconds = spent(partial(evaluate, classifier, x, y, eps=eps, attacks="autoattack", verbose=False))
+    row([f"art-flat in {ours.settings['precision']}", len(y), f"{100 * ours.robust:.2f}", seconds])
     if options.peer == "robustbench":
         robustbench = import_robustbench()
-        robustbench.eval.load_clean_dataset = lambda *_: (x, y)
-        robust = robustbench.benchmark(model, len(y), eps=eps, device=torch.device(DEVICE), batch_size=250)[1]
+        robustbench.eval.load_clean_dataset = lambda *_: (torch.from_numpy(x), torch.from_numpy(y))
+        settings = {"eps": eps, "device": torch.device(DEVICE), "batch_size": 250}
+        (_, robust), seconds = spent(partial(robustbench.benchmark, model, len(y), **settings))
     else:
-        _, predicted = AutoAttack(model, eps=eps, device=DEVICE, seed=0).run_standard_evaluation(x, y)
-        robust = float((predicted == y).float().mean())
-    row([options.peer, len(y), f"{100 * robust:.2f}", time.perf_counter() - started])
+        robust, seconds = spent(partial(peer, model, x, y, eps, "inf", whole=True))
+    row([options.peer, len(y), f"{100 * robust:.2f}", seconds])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Evaluation against closed forms, and against models built to mislead it."""
+"""Evaluation against closed forms."""
 
 import copy
 import json
@@ -8,45 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torchattacks
-from support import adam, cli, cli_json, convnet, mlp, refusal, same_state, trained, wrap
-from torch import nn
+from evaluation_support import hardened, kinds, linear_problem, quiet
+from support import cli, cli_json, convnet, mlp, refusal, same_state, wrap
 
-from art_flat import InputError, evaluate, load, sweep
+from art_flat import InputError, load, sweep
 from art_flat.evaluation import judge
 from art_flat.evaluation.result import Report
 from art_flat.runs import RunFolder
-
-
-def quiet(classifier, x, y, **options):
-    return evaluate(classifier, x, y, **({"verbose": False, "eps": 0.1, "attacks": "apgd"} | options))
-
-
-def linear_problem(outputs, shape=(12,), count=120, scale=1.0, bounded=True):
-    """Points well inside their bounds, labelled by a linear model but for a few."""
-    torch.manual_seed(outputs)
-    layer = nn.Linear(int(np.prod(shape)), outputs)
-    x = (0.3 + 0.4 * torch.rand(count, *shape)) * scale
-    with torch.no_grad():
-        layer.weight *= 10 / scale
-        layer.bias.copy_(-layer.weight @ x.flatten(1).mean(0))
-    weight, bias = layer.weight.detach(), layer.bias.detach()
-    if outputs == 1:
-        weight, bias = torch.cat([0 * weight, weight]), torch.cat([0 * bias, bias])
-    scores = x.flatten(1) @ weight.T + bias
-    y = scores.argmax(1)
-    y[:5] = (y[:5] + 1) % len(weight)
-    loss = nn.BCEWithLogitsLoss() if outputs == 1 else nn.CrossEntropyLoss()
-    bounds = (0, scale) if bounded else None
-    classifier = wrap(
-        nn.Sequential(nn.Flatten(), layer), loss=loss, input_shape=shape, nb_classes=len(weight), clip_values=bounds
-    )
-
-    def exact(eps, norm):
-        pulls = (weight[y][:, None] - weight) * torch.as_tensor(eps, dtype=torch.float32).flatten()
-        slack = scores.gather(1, y[:, None]) - scores - pulls.norm(1 if norm == "inf" else 2, dim=2)
-        return float((slack.scatter(1, y[:, None], 1) > 0).all(1).double().mean())
-
-    return classifier, x.numpy(), y.numpy(), exact
 
 
 @pytest.mark.parametrize("norm", ["inf", 2])
@@ -88,15 +56,14 @@ def test_an_adapted_suite_is_never_called_standard():
     assert "standard AutoAttack" not in str(report) and "not standard here" in str(report)
 
 
-@pytest.fixture(scope="module")
-def robust(digits):
-    trained(classifier := wrap(convnet(), adam), *digits, epochs=4)
-    return classifier
+@pytest.fixture
+def robust():
+    return hardened()[0]
 
 
 @pytest.fixture
-def some(digits):
-    return digits[0][:120], digits[1][:120]
+def some():
+    return hardened()[1:]
 
 
 def test_zero_eps_is_the_clean_accuracy(robust, some):
@@ -126,7 +93,7 @@ def test_a_sweep_falls_with_the_radius(robust, some):
 
 def test_points_outside_the_threat_model_do_not_count(robust, some):
     report = quiet(robust, *some, eps=0.01, attacks=[torchattacks.FGSM(robust.model, 0.3)])
-    assert report.robust == report.clean and "outside the threat model" in report.warnings[0]
+    assert report.robust == report.clean and kinds(report) == ["outside-threat"]
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
@@ -134,47 +101,6 @@ def test_half_precision_claims_are_settled_in_float32(precision):
     classifier, x, y, exact = linear_problem(2, count=60)
     report = quiet(classifier, x, y, eps=0.015, attacks="fab-t", precision=precision, checks=False)
     assert report.settings["precision"] == precision and report.robust == pytest.approx(exact(0.015, "inf"), abs=0.02)
-
-
-class Around(nn.Module):
-    def __init__(self, model, before=lambda x: x, after=lambda out: out):
-        super().__init__()
-        self.inner, self.before, self.after = model, before, after
-
-    def forward(self, x):
-        return self.after(self.inner(self.before(x)))
-
-
-def rounded(x):
-    return (x * 16).round() / 16
-
-
-def misleading(x):
-    return 2 * x.detach() - x
-
-
-FLAWS = {
-    "zero or masked": {"before": rounded},
-    "zero or masked at 100%": {"after": torch.Tensor.detach},
-    "partly masked": {"before": misleading},
-    "huge eps": {"before": misleading},
-    "randomised": {"before": lambda x: x + 0.02 * torch.randn_like(x)},
-    "probabilities": {"after": lambda out: out.softmax(1)},
-    "majority-class": {"after": lambda out: out + 99 * torch.eye(10)[3]},
-}
-
-
-@pytest.mark.parametrize("warning", FLAWS)
-def test_flaws_are_stated(robust, some, warning):
-    report = quiet(wrap(Around(robust.model, **FLAWS[warning])), *some, eps=0.2, attacks=["pgd", "apgd-ce"])
-    assert any(warning in found for found in report.warnings) and warning in str(report)
-
-
-def test_square_beating_the_white_box_attacks_is_stated(robust, some):
-    report = quiet(
-        wrap(Around(robust.model, before=rounded)), some[0][:20], some[1][:20], eps=0.4, attacks=["pgd", "square"]
-    )
-    assert any("Square attack beat" in found for found in report.warnings)
 
 
 def test_the_model_and_the_random_state_are_left_alone(some):
@@ -191,7 +117,7 @@ def test_the_model_and_the_random_state_are_left_alone(some):
 
 
 def test_resuming_repeats_no_work_and_pools_survivors(robust, some, monkeypatch):
-    options, batches, attack = {"batch_size": 40, "checks": False}, [], judge.Judge.attack
+    options, batches, attack = {"batch_size": 40, "checks": False, "attacks": "pgd-3-6"}, [], judge.Judge.attack
 
     def counted(self, run, x, y):
         if len(batches) == stop_at:
@@ -232,7 +158,9 @@ def test_the_command_on_a_run_folder(digits_run):
     run = shutil.copytree(digits_run, "run")
     result = cli_json("evaluate", run, "-n", 60)
     assert (
-        list(result["by_attack"]) == ["apgd"] and result["examples"] == 60 and 0.5 < result["robust"] < result["clean"]
+        list(result["by_attack"]) == ["triage"]
+        and result["examples"] == 60
+        and 0.5 < result["robust"] < result["clean"]
     )
     table = cli("evaluate", run, "--attacks", "pgd", "--eps", "0.05,16/255", "--eps", 0.2, "--plot", "sweep.png").stdout
     assert (
@@ -241,7 +169,7 @@ def test_the_command_on_a_run_folder(digits_run):
     )
     assert len(folder.evaluations()) == 5
     page = (folder.path / "report.html").read_text()
-    assert "APGD-CE + APGD-T" in page and "against the radius" in page
+    assert "triage" in page
     torch.save(folder.weights() | {"mean": torch.zeros(1, 1, 1)}, folder.path / "model.pt")
     assert "8/255" in refusal("evaluate", run, "--eps", 8)
     cli("evaluate", run, "-n", 60, "--attacks", "fgsm")

@@ -23,7 +23,7 @@ _EXAMPLES = 32
 _DIRECTIONS = 24
 _STEP = 0.125
 """In radii. Over a longer step, honest but rough models disagree with their gradients too."""
-_LEAST_AGREEMENT = 0.8
+_LEAST_AGREEMENT = 0.85
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from art_flat.errors import Caveat, InputError, brief, refuse
 from art_flat.evaluation.caveats import POSTPROCESSING
 from art_flat.interop import classifier as adapter
 from art_flat.interop.agreement import disagreements
+from art_flat.models.export import load_exported
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.weights import tensors_of
 
@@ -41,8 +42,9 @@ class Target:
         return brief((adapter.layer_summary(self.classifier), adapter.preprocessing_summary(self.classifier)))
 
     def check(self, x: Tensor) -> list[Caveat]:
-        """Refuse a classifier that serves other answers than the ones that would be measured."""
+        """Try the model, and refuse a classifier that serves other answers than the ones that would be measured."""
         if self.classifier is None:
+            self.net.trial(x)
             return []
         refuse(disagreements(self.classifier, self.net, x))
         ignored = "The classifier's postprocessing defences were left out: the attacks and accuracies use raw outputs."
@@ -51,8 +53,6 @@ class Target:
 
 def target_of(model: Model, x: Examples, clip_values: Any) -> Target:
     if isinstance(model, str | Path):
-        from art_flat.models.export import load_exported
-
         model = load_exported(Path(model)).to(Hardware.named().device)
     if isinstance(model, nn.Module):
         return _plain_module(model, x, clip_values)
@@ -72,15 +72,13 @@ def _plain_module(model: nn.Module, x: Examples, bounds: Any) -> Target:
         bounds = (0.0, 1.0)
     if bounds is not None and not (hasattr(bounds, "__len__") and len(bounds) == 2):
         raise InputError(f"`clip_values` must be a pair, the lowest and the highest input, not {brief(bounds)}.")
-    sample = torch.from_numpy(x[:: max(1, len(x) // 64)]).to(device)
+    sample = torch.from_numpy(x[:2]).to(device)
     probe = Network(model, Criterion(nn.CrossEntropyLoss(), 2, device), device)
     try:
         with probe.evaluating(), torch.no_grad():
             outputs = probe(sample)
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"The model must turn float32 inputs of shape {shape} into logits, but: {error}") from error
-    loss: nn.Module = nn.CrossEntropyLoss()
-    if outputs.shape[1] == 1:
-        loss = nn.BCELoss() if bool(((outputs >= 0) & (outputs <= 1)).all()) else nn.BCEWithLogitsLoss()
+    loss = nn.BCEWithLogitsLoss() if outputs.shape[1] == 1 else nn.CrossEntropyLoss()
     net = Network(model, Criterion(loss, max(2, outputs.shape[1]), device), device)
     return Target(net, shape, bounds, channels_first=shape[0] <= shape[-1])

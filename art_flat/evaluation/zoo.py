@@ -2,8 +2,4 @@
 
 from art_flat.evaluation.robustbench.zoo import import_robustbench
 
-__all__ = ["import_robustbench", "zoo_advice"]
-
-
-def zoo_advice(_: object) -> str:
-    return ""
+__all__ = ["import_robustbench"]

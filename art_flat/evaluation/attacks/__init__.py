@@ -7,28 +7,28 @@ from art.attacks import EvasionAttack
 from torchattacks.attack import Attack
 
 from art_flat.errors import InputError, unknown
-from art_flat.evaluation.attacks.autoattack import autoattack
+from art_flat.evaluation.attacks.autoattack import autoattack_suite
 from art_flat.evaluation.attacks.base import Builder, Stage, Suite, Task
-from art_flat.evaluation.attacks.foreign import TORCHATTACKS_NAME, foreign, torchattack
-from art_flat.evaluation.attacks.gradient import PGD_NAME, fgsm, pgd
-from art_flat.evaluation.attacks.triage import triage
+from art_flat.evaluation.attacks.foreign import TORCHATTACKS_NAME, foreign_suite, torchattacks_suite
+from art_flat.evaluation.attacks.gradient import PGD_NAME, fgsm_suite, pgd_suite
+from art_flat.evaluation.attacks.triage import triage_suite
 
 __all__ = ["ATTACKS", "Attacks", "Stage", "Suite", "Task", "check_name", "suites_for"]
 
 Attacks = str | Attack | EvasionAttack | Sequence[str | Attack | EvasionAttack]
 
 ATTACKS: dict[str, Builder] = {
-    "triage": triage,
-    "fgsm": fgsm,
-    "pgd": pgd,
-    "apgd": autoattack,
-    "autoattack": autoattack,
-    "apgd-ce": autoattack,
-    "apgd-t": autoattack,
-    "fab-t": autoattack,
-    "square": autoattack,
+    "triage": triage_suite,
+    "fgsm": fgsm_suite,
+    "pgd": pgd_suite,
+    "apgd": autoattack_suite,
+    "autoattack": autoattack_suite,
+    "apgd-ce": autoattack_suite,
+    "apgd-t": autoattack_suite,
+    "fab-t": autoattack_suite,
+    "square": autoattack_suite,
 }
-_NAMES_WITH_SETTINGS = {PGD_NAME: pgd, TORCHATTACKS_NAME: torchattack}
+_NAMES_WITH_SETTINGS = {PGD_NAME: pgd_suite, TORCHATTACKS_NAME: torchattacks_suite}
 
 
 def check_name(attack: str) -> str:
@@ -53,7 +53,7 @@ def suites_for(attacks: Attacks, task: Task) -> list[Suite]:
 
 def _suite(attack: object, task: Task) -> Suite:
     if not isinstance(attack, str):
-        return foreign(type(attack).__name__, attack, task)
+        return foreign_suite(type(attack).__name__, attack, task)
     name = check_name(attack)
     return _builder(name)(name, task)
 

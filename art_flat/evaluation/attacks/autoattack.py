@@ -28,7 +28,7 @@ _quiet = logging.getLogger("art_flat.pyautoattack")
 _quiet.disabled = True
 
 
-def autoattack(name: str, task: Task) -> Suite:
+def autoattack_suite(name: str, task: Task) -> Suite:
     """The whole suite, its two APGD attacks, or one part."""
     parts = _PARTS.get(name, [name])
     changes = dict.fromkeys(change for part in parts for change in _changes(part, task))

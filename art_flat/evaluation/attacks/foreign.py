@@ -14,13 +14,13 @@ from art_flat.interop.attacks import bind, describe
 TORCHATTACKS_NAME = re.compile(r"torchattacks:.+")
 
 
-def foreign(name: str, attack: Any, task: Task) -> Suite:
+def foreign_suite(name: str, attack: Any, task: Task) -> Suite:
     perturb = bind(attack, task.target.net, task.threat)
     changes = ["it is not the standard AutoAttack; ask for 'autoattack'"] if "autoattack" in name.lower() else []
     return Suite(name, [Stage(describe(attack), name, 100, lambda _, x, y: perturb(x, y))], changes)
 
 
-def torchattack(name: str, task: Task) -> Suite:
+def torchattacks_suite(name: str, task: Task) -> Suite:
     wanted, threat = name.partition(":")[2], task.threat
     kinds = {
         known.lower(): kind
@@ -42,4 +42,4 @@ def torchattack(name: str, task: Task) -> Suite:
         attack = kinds[wanted](task.target.net.model, **{key: offered[key] for key in offered if key in accepted})
     except TypeError as error:
         raise InputError(f"torchattacks' {wanted} needs settings ({error}). Build it in Python and pass it.") from error
-    return foreign(name, attack, task)
+    return foreign_suite(name, attack, task)

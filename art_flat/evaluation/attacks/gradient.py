@@ -15,14 +15,14 @@ from art_flat.settings.options import number
 PGD_NAME = re.compile(r"pgd(?:-(?P<steps>[1-9]\d*))?(?:-(?P<restarts>[1-9]\d*))?(?::(?P<size>.+))?")
 
 
-def fgsm(name: str, task: Task) -> Suite:
+def fgsm_suite(name: str, task: Task) -> Suite:
     def run(net: Network, x: Tensor, y: Tensor) -> Tensor:
         return _attack(net, task.threat, 1, 1.0)(x, y)
 
     return Suite(name, [Stage(name, name, 3, run)])
 
 
-def pgd(name: str, task: Task) -> Suite:
+def pgd_suite(name: str, task: Task) -> Suite:
     given, threat = PGD_NAME.fullmatch(name), task.threat
     assert given is not None
     steps, restarts = int(given["steps"] or 20), int(given["restarts"] or 1)

@@ -52,6 +52,8 @@ class Lanes:
     breaks: np.ndarray = field(default_factory=lambda: np.zeros(len(LADDER), dtype=np.int64))
     queue: np.ndarray = field(default_factory=lambda: np.empty((0, 2), dtype=np.int64))
     """The lanes to attack next, each as a row and a rival, all on one ``rung``."""
+    dilution: float = 1.0
+    """About how many times as much a sweep finds and spends as its dearest radius would alone."""
     rung: int = 0
     passes: int = 0
     typical_gain: float = 0.0
@@ -75,12 +77,12 @@ class Lanes:
         self.best[rows] = clean[rows].clip(-_LARGEST, _LARGEST)
         self.gained[rows] = self.climbed[rows] = self.audited[rows] = 0
 
-    def plan(self, standing: np.ndarray, multiple: int, radii: int) -> bool:
-        """Fill the queue with a multiple of so many lanes; False if the triage, over so many radii, is at an end."""
+    def plan(self, standing: np.ndarray, multiple: int) -> bool:
+        """Fill the queue with a multiple of so many lanes; False if the triage is over."""
         rows = np.flatnonzero(standing)
         if not len(rows):
             return False
-        self.rung, queue = self._next_search(rows, radii) or (AUDIT, self._next_audit(rows))
+        self.rung, queue = self._next_search(rows) or (AUDIT, self._next_audit(rows))
         # Where a short batch would cost as much as a full one, lanes are attacked from several random starts.
         self.queue = np.resize(queue, (-(-len(queue) // multiple) * multiple, 2))
         return len(queue) > 0
@@ -110,6 +112,10 @@ class Lanes:
         if len(rows) and not self.audit_breaks:
             self.widening *= _WIDENING
         self.audit_breaks += len(rows)
+        # Each shows how much the rung that its nearest lane had come to would have had to gain.
+        gaps = self._gaps(rows)
+        rungs = self.climbed[rows, gaps.argmin(1)].clip(max=len(LADDER) - 1)
+        np.add.at(self.gains, (rungs, np.searchsorted(_GAINS, gaps.min(1))), 1)
         overlooked = self.climbed[rows].max(1) <= LADDER.index(max(LADDER))
         self.audit_due |= bool(overlooked.any() or 4 * self.audit_breaks >= self.audit_size)
 
@@ -120,9 +126,11 @@ class Lanes:
     def _gaps(self, rows: np.ndarray) -> np.ndarray:
         return -self.best[rows] / self._scale(rows)[:, None]
 
-    def _reach(self, radii: int) -> np.ndarray:
+    def _reach(self) -> np.ndarray:
         """For each rung, the gap below which a lane is worth attacking there."""
-        least_yield = _LEAST_YIELD + _RELATIVE_YIELD * self.breaks[1:].sum() / np.count_nonzero(self.size) / radii**0.5
+        least_yield = (
+            _LEAST_YIELD + _RELATIVE_YIELD * self.breaks[1:].sum() / np.count_nonzero(self.size) / self.dilution
+        )
         reach = np.ones(len(LADDER))
         for rung, (steps, counts) in enumerate(zip(LADDER, self.gains, strict=True)):
             if rung > 1 and self.breaks[rung] + 1 < least_yield / 2 * counts.sum() * 2 * steps:
@@ -136,7 +144,7 @@ class Lanes:
         # The way to a high rung leads over all the lower ones.
         return self.widening * np.maximum.accumulate(reach[::-1])[::-1]
 
-    def _next_search(self, rows: np.ndarray, radii: int) -> tuple[int, np.ndarray] | None:
+    def _next_search(self, rows: np.ndarray) -> tuple[int, np.ndarray] | None:
         """The nearest lanes on the lowest rung that has any within its reach."""
         climbed = self.climbed[rows]
         new = ~climbed.any(1)
@@ -145,7 +153,7 @@ class Lanes:
         gaps = self._gaps(rows) if self.typical_gain else np.full(climbed.shape, np.inf)
         gaps[new] = np.inf
         gaps[new, self.first[rows[new]]] = -1
-        for rung, reach in enumerate(self._reach(radii)):
+        for rung, reach in enumerate(self._reach()):
             within = (climbed == rung) & (gaps < reach)
             if within.sum() > _FEW:
                 # One lane of each example at a time, since a break spares its others.
@@ -165,7 +173,7 @@ class Lanes:
             return self.queue
         gaps = self._gaps(rows)
         rivals = np.column_stack([np.full(len(rows), UNTARGETED), gaps.argsort(1)[:, :_AUDITED_RIVALS]])
-        affordable = int(_AUDIT_SHARE * self.passes / APGD_PASSES / rivals.shape[1])
+        affordable = int(_AUDIT_SHARE * self.passes / self.dilution / APGD_PASSES / rivals.shape[1])
         count = max(_LEAST_AUDITED, len(rows) // 64, affordable, 4 * self.audit_breaks)
         self.audit_due, self.audit_breaks, self.audit_size = False, 0, count
         nearest, others = np.split(np.argsort(gaps.min(1), kind="stable"), [count // 2])

@@ -34,7 +34,7 @@ _FLOAT32_RUNG = 2
 """Every lane that half precision's error could decide comes as far as this rung."""
 
 
-def triage(name: str, task: Task) -> Suite:
+def triage_suite(name: str, task: Task) -> Suite:
     return _Triage(name, [], checks_gradients=True, task=task)
 
 
@@ -65,10 +65,10 @@ class _Search:
         standing = among & (levels >= 0) & (outcomes[levels, np.arange(len(levels))] == UNTRIED)
         saved, key, clean = top.progress.unfinished, top.key(_KEY), top.data.margins
         lanes = Lanes(**saved[key]) if key in saved else Lanes.fresh(clean)
-        saved[key] = vars(lanes)
+        saved[key], lanes.dilution = vars(lanes), len(self.benches) ** 0.5
         multiple = 1 if top.judge.exact.hardware.takes_any_batch_size else top.round_size
         lanes.resize(np.flatnonzero(standing), self._sizes[levels[standing]], clean)
-        while len(lanes.queue) or lanes.plan(standing, multiple, len(self.benches)):
+        while len(lanes.queue) or lanes.plan(standing, multiple):
             chosen, auditing = lanes.queue[: top.round_size], lanes.rung == AUDIT
             passes = APGD_PASSES if auditing else 2 * LADDER[lanes.rung] + 1
             top.expect(len(lanes.queue) * passes, f"{'audit' if auditing else 'search'}, {standing.sum():,} standing")
@@ -115,7 +115,8 @@ class _Search:
         top, rows = self.benches[-1], chosen[:, 0]
         x, y = top.batch(rows)
         rivals, classes, levels = (
-            torch.tensor(values, device=y.device) for values in (chosen[:, 1], top.data.rivals[rows], levels_by_row[rows])
+            torch.tensor(values, device=y.device)
+            for values in (chosen[:, 1], top.data.rivals[rows], levels_by_row[rows])
         )
         judge = self._judge_at(levels)
         if rung == AUDIT:

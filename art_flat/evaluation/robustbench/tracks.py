@@ -10,13 +10,14 @@ import torch
 
 from art_flat.data.examples import data_digest
 from art_flat.data.named import read_named
+from art_flat.data.sampling import CIFAR10_TEST_SHA256
 from art_flat.errors import InputError
 from art_flat.evaluation.caveats import RANDOMISED, ZERO_GRADIENTS
 from art_flat.evaluation.labels import eps_text
 from art_flat.evaluation.result import Report
 from art_flat.settings.options import number
 
-TEST_SETS = {"cifar10": "322bb9543eeefb5da39ae1727d7136857e2672cc5dcc9d9230490f70468f1d17"}
+TEST_SETS = {"cifar10": CIFAR10_TEST_SHA256}
 """The ``data_digest`` of official test sets. Others are read through torchvision, which verifies its files."""
 
 

@@ -1,3 +1,0 @@
-from art_flat.evaluation.attacks import check_name
-
-__all__ = ["check_name"]
