@@ -107,9 +107,9 @@ def evaluate(
 
         Config(**settings)
         radii = [radius for given in eps or [] for radius in ([given] if "=" in given else flags.split([given]))]
-        options = {"examples": examples, "restart": restart, "verbose": not quiet} | ({"eps": radii} if radii else {})
-        options |= {"attacks": flags.split(attacks)} if attacks else {}
-        reports = evaluate_target(target, out=out, plot=plot, adversarial=adversarial, **options | settings)
+        options: dict[str, Any] = {"eps": radii, "examples": examples, "restart": restart, "verbose": not quiet}
+        options |= settings | ({"attacks": flags.split(attacks)} if attacks else {})
+        reports = evaluate_target(target, out=out, plot=plot, adversarial=adversarial, **options)
         printing.reports(reports, json)
         printing.gate([] if fail_under is None else list(shortfalls(reports, fail_under)))
 

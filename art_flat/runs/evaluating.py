@@ -102,7 +102,7 @@ def evaluate_target(
         progress = _progress_file(home, opened, [split.x.digest, resolved, seed])
         if restart and progress is not None:
             processes.on_leader(lambda: _discard(progress))
-        options = evaluator.keywords | {
+        options: dict[str, Any] = evaluator.keywords | {
             "attacks": attacks,
             "adversarial": adversarial or False,
             "caveats": list(dict.fromkeys([*opened.caveats, *opened.test.caveats])),

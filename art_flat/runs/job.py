@@ -95,7 +95,7 @@ class Job:
         ready = processes.leader_first(lambda: prepare_run(source, data, objects, earlier))
         if earlier is not None and earlier.test_sha256 != ready.metadata.test_sha256:
             raise InputError(f"Cannot resume {folder.path}: the data has changed. Restore it, or use a new folder.")
-        ready = replace(ready, metadata=earlier) if trained else ready
+        ready = replace(ready, metadata=earlier) if trained and earlier else ready
         device = Hardware.named(config.device).device.type
         classifier, measurable = ready.metadata.classifier(ready.model.to(device), device), False
         if ready.from_weights and not trained:
@@ -154,12 +154,13 @@ class Job:
         optimizer, device = optimizer_for(config, model), self.classifier.device
         loss = loss_for(config, ready.data.classes, ready.metadata.outputs, ready.data.train.y)
         settings = {name: getattr(config, name) for name in declared(TrainerKeywords)}
+        settings["attacking_classes"] = attacking_numbers(config, ready.metadata)
         trainer = FastAdversarialTrainer(
             ready.metadata.classifier(model, device.type, optimizer, loss.to(device)),
             config.build_method(),
             eps=ready.metadata.eps,
             verbose=self.verbose,
-            **settings | {"attacking_classes": attacking_numbers(config, ready.metadata)},
+            **settings,
         )
         layout = Layout(device, world=processes.world(), parts=config.accumulate)
         steps = len(batch_spans(len(ready.data.train.y), config.batch_size, layout))

@@ -69,7 +69,7 @@ class Evaluator:
 
     def quick(self, split: Split) -> Report:
         """Good enough to rank weights, and not to quote."""
-        keywords = self.keywords | {"verbose": False}
+        keywords: dict[str, Any] = self.keywords | {"verbose": False}
         return evaluate(self.classifier, *split, eps=self.metadata.eps, attacks=["pgd-10"], checks=False, **keywords)
 
     def curve(self, split: Split) -> list[float] | None:
