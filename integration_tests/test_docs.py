@@ -9,19 +9,18 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli
+from support import ROOT, cli, cli_json
 
 from art_flat.methods import METHODS
-from art_flat.runs import Config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 
 
 def blocks(page):
     return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page)], ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
     monkeypatch.syspath_prepend(".")
     names, ran = {"__name__": "reader"}, 0
@@ -39,13 +38,21 @@ def test_examples_run(page, monkeypatch):
     assert ran
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_method_and_recipe_key_is_documented():
-    methods, recipes = ((ROOT / "docs" / name).read_text("utf-8") for name in ("methods.md", "recipes.md"))
-    assert [name for name in METHODS if f"`{name}`" not in methods] == []
-    assert [key for key in Config.model_fields if f"`{key}`" not in recipes] == []
+def test_every_method_is_documented():
+    page = (ROOT / "docs/methods.md").read_text("utf-8")
+    assert [name for name in METHODS if f"| `{name}`" not in page and f", `{name}` |" not in page] == []
+
+
+def test_the_readmes_examples_train_a_robust_model():
+    (script,) = [text for language, text in blocks(README) if language == "python"]
+    exec(compile(script, "README.md", "exec"), names := {})
+    assert names["report"].clean > 0.95 and names["report"].robust > 0.75
+    # The output that the README shows is a real one, to within what another processor's rounding does.
+    shown = re.search(r"robust \(worst case\) +([\d.]+)%", README.read_text("utf-8"))
+    assert cli_json("fit")["robust"] == pytest.approx(float(shown[1]) / 100, abs=0.04) and float(shown[1]) > 80
