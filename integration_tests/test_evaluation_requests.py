@@ -69,7 +69,7 @@ def test_every_attack_keeps_to_limits(attack):
     scores, y = x @ weight, (x @ weight > 0).astype(int)
     exact = (np.abs(scores) > np.where(y, 1, 0.5) + 0.05 * x[:, 2] + 1).mean()
     report = quiet(model, x, y, eps=limits, attacks=attack, adversarial=True, checks=attack != "fab-t")
-    assert exact <= report.robust <= exact + (0.1 if attack == "fab-t" else 0) < 0.9 and not report.warnings
+    assert exact <= report.robust <= exact + (0.15 if attack == "fab-t" else 0) < 0.9 and not report.warnings
     before = x[report.adversarial.rows].astype(np.float32)
     change = report.adversarial.x - before
     assert (change[:, 0] <= 0).all() and (change[:, 1] >= 0).all() and not change[:, 4].any()

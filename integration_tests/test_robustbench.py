@@ -175,3 +175,19 @@ def test_part_of_the_test_set_is_refused(run):
     report = evaluate(load(run.path), *load_data(run.config().data).test.subset(slice(5)), eps=8 / 255, attacks="fgsm")
     run.add_evaluation(replace(report, standard=True))
     assert "The 5 examples evaluated are not the whole" in refusal("submit", run.path)
+
+
+def test_a_submission_shares_only_what_was_meant(run, evaluated):
+    caveats = [
+        Caveat("skipped-files", f"Two files in {Path.cwd()}/my images/cats were skipped."),
+        Caveat("black-box", ""),
+    ]
+    rewrite(run, warnings=lambda _: caveats)
+    result = cli_json("submit", run.path, "--title", "*Bold* [claims](https://example.org) <img src=x>", "--name", "A")
+    folder = Path(result["folder"])
+    assert result["copied"] == [str(evaluated.parent / "network.py")]
+    for path in filter(Path.is_file, folder.rglob("*")):
+        assert not any(str(local).encode() in path.read_bytes() for local in (Path.cwd().parent, evaluated.parent))
+    assert "Two files in cats were skipped." in (folder / "evaluation.log").read_text()
+    assert r"\*Bold\* \[claims\](https://example.org) &lt;img src=x&gt;" in (folder / "issue.md").read_text()
+    assert json.loads((folder / "model_info/cifar10/Linf/A.json").read_text())["unreliable"]
