@@ -15,7 +15,7 @@ from art_flat.evaluation.robustbench.submission import LOCAL_PATH, Paper, Submis
 from art_flat.evaluation.robustbench.tracks import Track, track_for
 from art_flat.models.definition import architecture_name, definition
 from art_flat.runs.folder import RunFolder
-from art_flat.runs.held_out import held_out, test_digest
+from art_flat.runs.held_out import held_out, split_digest
 from art_flat.runs.rebuilding import blueprint_for
 from art_flat.runtime.weights import state_digest
 
@@ -123,6 +123,6 @@ def _evaluated_examples(run: RunFolder, report: Report, data: str | None) -> Spl
     test = held_out(config, run.metadata(), run.path, same_source=not data).split
     # Format 1's evaluations took the first so many examples.
     for split in (test.sample(report.examples), test.subset(slice(report.examples))):
-        if test_digest(split) == report.data_sha256:
+        if split_digest(split) == report.data_sha256:
             return split
     raise InputError(f"The evaluation was not made on the data at {config.data}. Name its data with `data`.")
