@@ -82,7 +82,26 @@ class AdversarialTrainerMadryPGD(FastAdversarialTrainer):
         self._train(x, y, batch_size, nb_epochs, {**settings, "validation_data": validation_data})
 
 
-class AdversarialTrainerFBFPyTorch(FastAdversarialTrainer):
+class _WithScheduler(FastAdversarialTrainer):
+    """The ``fit`` that ART's FBF, TRADES and AWP trainers share."""
+
+    @spelt_out
+    def fit(  # type: ignore[override]
+        self,
+        x: Inputs,
+        y: Array | None = None,
+        validation_data: Pair | None = None,
+        batch_size: int = 128,
+        nb_epochs: int = 20,
+        scheduler: LRScheduler | None = None,
+        **settings: Unpack[FurtherFitArguments],
+    ) -> None:
+        self._train(
+            x, y, batch_size, nb_epochs, {**settings, "validation_data": validation_data, "scheduler": scheduler}
+        )
+
+
+class AdversarialTrainerFBFPyTorch(_WithScheduler):
     """FGSM from a random start, with a triangular learning rate and clipped gradients (Wong et al., arXiv:2001.03994).
 
     The rate peaks at 0.21 for SGD, as in ART, and at its own for any other optimizer. A ``scheduler`` replaces that.
@@ -102,18 +121,6 @@ class AdversarialTrainerFBFPyTorch(FastAdversarialTrainer):
     ) -> None:
         settings.setdefault("clip_norm", 0.5)
         super().__init__(classifier, "fast", eps=eps, verbose=verbose, **settings)
-
-    @spelt_out
-    def fit(  # type: ignore[override]
-        self,
-        x: Inputs,
-        y: Array | None = None,
-        validation_data: Pair | None = None,
-        batch_size: int = 128,
-        nb_epochs: int = 20,
-        **settings: Unpack[ScheduledFitArguments],
-    ) -> None:
-        self._train(x, y, batch_size, nb_epochs, {**settings, "validation_data": validation_data})
 
     def _train(self, x: Inputs, y: Array | None, batch_size: int, nb_epochs: int, settings: Mapping[str, Any]) -> None:
         optimizer: Any = self._classifier.optimizer
@@ -141,25 +148,6 @@ class _TriangularRate(Callback):
     def set_share_of_own(self, share: float) -> None:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = share * rate
-
-
-class _WithScheduler(FastAdversarialTrainer):
-    """The ``fit`` that ART's TRADES and AWP trainers share."""
-
-    @spelt_out
-    def fit(  # type: ignore[override]
-        self,
-        x: Inputs,
-        y: Array | None = None,
-        validation_data: Pair | None = None,
-        batch_size: int = 128,
-        nb_epochs: int = 20,
-        scheduler: LRScheduler | None = None,
-        **settings: Unpack[FurtherFitArguments],
-    ) -> None:
-        self._train(
-            x, y, batch_size, nb_epochs, {**settings, "validation_data": validation_data, "scheduler": scheduler}
-        )
 
 
 class AdversarialTrainerTRADESPyTorch(_WithScheduler):

@@ -65,7 +65,7 @@ def speed(options: Any) -> None:
 
 
 def main() -> None:
-    settings = {"data": "digits", "limit": 5000, "eps": 0.1, "epochs": 15, "speed_epochs": 3}
+    settings = {"data": "digits", "limit": 5000, "eps": 0.1, "epochs": 15, "speed_epochs": 2}
     options = arguments(__doc__, parts=["robustness", "speed"], trainers=TRAINERS, seeds=[0, 1, 2], **settings)
     warnings.simplefilter("ignore", art_flat.RobustnessWarning)
     for part in options.parts:

@@ -56,7 +56,7 @@ def test_the_signatures_begin_as_arts_do(name):
     for method in {"__init__", "fit", "fit_generator"} & vars(theirs).keys():
         expected = positional(getattr(theirs, method))
         found = positional(getattr(ours, method))
-        assert [key for key, _ in found] == [key for key, _ in expected]
+        assert [key for key, _ in found[: len(expected)]] == [key for key, _ in expected]
         assert all(pair in found for pair in expected if pair[1] is not inspect.Parameter.empty)
 
 

@@ -8,7 +8,7 @@ import torch
 from support import close, convnet, flat_weights, mlp, same_state, trained, trainer_for, wrap
 from timm.scheduler import CosineLRScheduler
 from torch import nn
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, LambdaLR, MultiStepLR, ReduceLROnPlateau
 from torchvision.transforms import v2
 
 from art_flat import Callback, InputError
@@ -104,6 +104,13 @@ def test_a_lambda_schedule_is_never_misread_in_silence(few, caplog, curve, inter
 
 def test_a_cosine_as_long_as_the_runs_steps_counts_steps(few):
     assert rates_of(few, lambda optimizer: CosineAnnealingLR(optimizer, 80))[40] == pytest.approx(0.5)
+
+
+def test_milestones_far_beyond_the_last_epoch_are_pointed_out(few, caplog):
+    rates_of(few, lambda optimizer: MultiStepLR(optimizer, [2, 3]))
+    assert "scheduler_interval" not in caplog.text
+    rates_of(few, lambda optimizer: ChainedScheduler([MultiStepLR(optimizer, [40, 60])]))
+    assert "scheduler_interval" in caplog.text
 
 
 def test_validation_every_few_epochs_keeps_the_best_weights(few):

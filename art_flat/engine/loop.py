@@ -23,7 +23,7 @@ from art_flat.engine.stepper import Stepper
 from art_flat.errors import Diverged, TrainingError
 from art_flat.runtime import processes
 from art_flat.runtime.randomness import derive, seed_all
-from art_flat.runtime.weights import assign, cloned
+from art_flat.runtime.weights import cloned
 
 log = logging.getLogger("art_flat")
 
@@ -189,8 +189,10 @@ class Loop:
         session.load_state_dict(state)
         session.restore(state["snapshot"])
         self.history[:], self.best = state["history"], state["best"] and BestWeights(**state["best"])
-        own = state["method"][processes.rank()]
-        assign(list(session.losses.state.values()), [own[name] for name in session.losses.state])
+        for name, held in session.losses.state.items():
+            saved = state["method"][processes.rank()][name]
+            # Format 1 kept rows for a whole batch, even where the data had fewer examples.
+            held.copy_(saved[: len(held)] if held.ndim else saved)
         if extending and session.supervisor is not None:
             session.supervisor.extend()
         if extending and not self.schedule.follows_metric:

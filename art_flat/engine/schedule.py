@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -89,8 +89,7 @@ def _interval_for(scheduler: Any, epochs: int, steps: int) -> Interval:
     if isinstance(scheduler, lr_scheduler.LambdaLR):
         interval = _interval_of_curve(scheduler.lr_lambdas[0], epochs, steps)
     else:
-        lengths = _lengths_in(scheduler.state_dict())
-        interval = "step" if any(max(0.8 * steps, epochs) < length <= steps for length in lengths) else "epoch"
+        interval = _interval_of_state(scheduler.state_dict(), epochs, steps)
     if interval != "epoch":
         said = "seems to count batches, so it is stepped after each batch" if interval else "is stepped once an epoch"
         log.warning(
@@ -101,14 +100,22 @@ def _interval_for(scheduler: Any, epochs: int, steps: int) -> Interval:
     return interval or "epoch"
 
 
-def _lengths_in(state: Any) -> list[int]:
-    """The lengths of a scheduler and of those that it chains."""
-    if isinstance(state, list):
-        return [length for part in state for length in _lengths_in(part)]
-    if not isinstance(state, dict):
-        return []
-    own = [state[name] for name in ("T_max", "total_iters", "total_steps") if name in state]
-    return own + _lengths_in(list(state.values()))
+def _interval_of_state(state: dict[str, Any], epochs: int, steps: int) -> Interval | None:
+    """None if something in it lies far beyond the last epoch, or is a function that cannot be seen."""
+    lengths = list(_values_in(state, ("T_max", "total_iters", "total_steps")))
+    if any(max(0.8 * steps, epochs) < length <= steps for length in lengths):
+        return "step"
+    counts = [*lengths, *_values_in(state, ("T_0", "step_size", "milestones", "_milestones"))]
+    return None if max(counts, default=0) > 2 * epochs or list(_values_in(state, ("lr_lambdas",))) else "epoch"
+
+
+def _values_in(state: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    """What a scheduler, and those that it chains, hold under these names."""
+    for key, value in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
+        if key in names:
+            yield from value if isinstance(value, Iterable) else [value]
+        else:
+            yield from _values_in(value, names)
 
 
 def _interval_of_curve(curve: Callable[[int], float], epochs: int, steps: int) -> Interval | None:

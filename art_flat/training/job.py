@@ -18,7 +18,7 @@ from art_flat.core.threat import Threat
 from art_flat.data.augment import Augmentation, augmentation
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.extra import with_extra
-from art_flat.data.sources import Layout, Source, source_for
+from art_flat.data.sources import ArraySource, Layout, Source, source_for
 from art_flat.engine.average import Average
 from art_flat.engine.batch_loss import BatchLoss
 from art_flat.engine.callbacks import Callback, Record
@@ -142,7 +142,8 @@ class Training:
         problems = [*disagreements(self.classifier, net, x[:4], training=True)]
         refuse([*problems, *training_problems(net, self.threat, self.method, x, y, source.extremes)])
         # Room for a last batch that has joined the one before, and for a defence that doubles the batch.
-        zeros = x.new_zeros(()).expand(2 * (source.batch_size + layout.smallest), *x.shape[1:])
+        largest = min(source.batch_size, len(source.y)) if isinstance(source, ArraySource) else source.batch_size
+        zeros = x.new_zeros(()).expand(2 * (largest + layout.smallest), *x.shape[1:])
         state = self.method.initial_state(net, zeros)
         refuse(awp_problems(self.method, net, state) if options.awp else ())
         attacking = attacking_mask(options.attacking_classes, self.fit.class_names, net)
