@@ -138,6 +138,14 @@ def test_row_numbers_and_identifiers_are_not_features(name):
     assert load_data("table.csv", label="y", keep=[name]).encoding.columns[-1].name == name
 
 
+def test_an_array_that_numbers_its_rows_is_refused():
+    table = noise_table()
+    x = np.c_[table.c0, np.arange(200)[::-1], np.arange(200) % 150]
+    with pytest.raises(InputError, match="^Column 1 of the inputs"):
+        load_data((x, table.y))
+    assert load_data((x, table.y), keep="1").shape == (3,)
+
+
 FORMAT_1 = Path(__file__).parent / "format-1-table"
 
 

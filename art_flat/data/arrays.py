@@ -1,5 +1,6 @@
 """Data from named arrays, such as the members of an ``.npz`` file."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def from_arrays(arrays: dict[str, np.ndarray], source: str, reading: Reading) ->
     raw = RawData.of(splits, classes, notes=notes)
     if len(raw.train.x.shape) == 2:
         refuse(outside_bounds(Threat(torch.zeros(())), *raw.train.x.extremes))
-        notes += _row_numbers(raw.train.x)
+        refuse(() if reading.format_1 else _row_numbers(raw.train.x, reading))
         return raw
     if len(raw.train.x.shape) != 4 and not as_given:
         return raw
@@ -95,15 +96,19 @@ def _format_1_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return chosen if "x_train" in chosen else arrays
 
 
-def _row_numbers(x: Examples) -> list[str]:
-    """An array's columns have no names and the model must take them all, so a counter can only be pointed out."""
+def _row_numbers(x: Examples, reading: Reading) -> Iterator[str]:
+    """The model must take all of an array's columns, so one that numbers the rows can only be refused."""
     low, high = (values.numpy() for values in x.extremes)
-    suspects = np.flatnonzero((high - low + 1 == len(x)) & (len(x) >= 20))
-    counters = [column for column in suspects if len(np.unique(x.store[:, column])) == len(x)]
-    message = (
-        f"Column {listed(counters)} of the inputs, counting from 0, numbers the rows. Remove it: it is no feature."
-    )
-    return [Caveat("identifier", message)] if counters else []
+    count, span = len(x), high - low + 1
+    dense = (span == count) | ((count >= 100) & (count < span) & (span <= 5 * count))
+    suspects = np.flatnonzero(dense & (low % 1 == 0) & (high % 1 == 0) & (count >= 20))
+    top = x[:2000][:, suspects]
+    for column, values in zip(suspects, top.T, strict=True):
+        if str(column) not in reading.keep and not (values % 1).any() and len(np.unique(values)) == len(values):
+            yield (
+                f"Column {column} of the inputs, counting from 0, numbers the rows, which a model would memorise. "
+                "Remove it, or give its number in `keep` if it is a feature."
+            )
 
 
 def _flat_labels(y: np.ndarray, count: int, split: str) -> np.ndarray:

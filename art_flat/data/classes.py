@@ -44,7 +44,7 @@ def spelling_groups(counts: Mapping[str, int]) -> list[list[str]]:
     by_key = defaultdict(list)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
         by_key[label_key(name)].append(name)
-    groups = []
+    groups: list[list[str]] = []
     for key, names in by_key.items():
         by_case = defaultdict(list)
         for name in names:

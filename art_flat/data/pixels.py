@@ -43,7 +43,7 @@ def decode(
     """``white`` is asked only for a deep image. Unless ``strict``, values that do not fit it are clipped."""
     framing = framing if framing is not None and framing.crop == tuple(size) else None
     with opened(path) as image:
-        deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
+        deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", [])[:1])
         if framing is None:
             image.draft(None, (2 * max(size),) * 2)
         ImageOps.exif_transpose(image, in_place=True)

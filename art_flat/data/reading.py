@@ -87,13 +87,13 @@ class RawData:
     def of(cls, splits: dict[str, Split], classes: list[str], **rest: Any) -> "RawData":
         """From splits by name. A single one is all of the data, whatever it is called."""
         if len(splits) == 1:
-            return cls(*splits.values(), classes=classes, **rest)  # type: ignore[misc]
+            return cls(next(iter(splits.values())), classes, **rest)
         return cls(splits["train"], classes, splits.get("test"), splits.get("validation"), **rest)
 
     def changed(self, change: Callable[[Split], Split], **rest: Any) -> "RawData":
         """With the same change made to each split."""
         splits = {name: getattr(self, name) for name in ("train", "test", "validation")}
-        return replace(self, **{name: change(split) for name, split in splits.items() if split is not None}, **rest)
+        return replace(self, **rest | {name: change(split) for name, split in splits.items() if split is not None})
 
     def encoded(self) -> "RawData":
         """With a table's cells as model inputs, by an encoding that has seen no row outside ``train``."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Data:
     def with_classes(self, classes: list[str], places: list[int]) -> "Data":
         """With labels that count along another list of classes, in which ours are at ``places``."""
         splits = {name: getattr(self, name) for name in ("train", "validation", "test")}
-        moved: dict = {name: Split(s.x, np.array(places)[s.y]) for name, s in splits.items() if s is not None}
+        moved: dict[str, Any] = {name: Split(s.x, np.array(places)[s.y]) for name, s in splits.items() if s is not None}
         return replace(self, classes=classes, **moved)
 
 

@@ -101,7 +101,8 @@ def _own_splits(sheet: Sheet, features: list[str]) -> tuple[str, dict[str, np.nd
 def _feature_cells(sheet: Sheet, features: list[str], reading: Reading, notes: list[str]) -> dict[str, Cells]:
     sheet = replace(sheet, frame=sheet.frame[features])
     distinct_rows = _distinct_rows(sheet)
-    kinds, problems = {}, []
+    kinds: dict[str, str] = {}
+    problems = []
     for name in features:
         try:
             told = name_key(name) in map(name_key, reading.categories)

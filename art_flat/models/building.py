@@ -176,6 +176,7 @@ def _trial(model: nn.Module, shape: tuple[int, ...], name: str, read: Callable[[
             return read(model.eval()(torch.zeros(2, *shape, device=next(model.buffers()).device)))
     except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:
         hint = " `input_size` scales images for the network." if len(shape) == 3 else ""
+        hint += " A table's gaps and categories add inputs, and its ids are left out." if len(shape) == 1 else ""
         raise InputError(f"{name} does not turn inputs of shape {shape} into logits: {error}.{hint}") from error
 
 

@@ -56,7 +56,7 @@ def definition(blueprint: Blueprint, mean: list[float], std: list[float], module
     helpers = [inspect.getsource(architectures)]
     if isinstance(model, Adapted):
         helpers += ["from collections.abc import Mapping\nfrom typing import Any\n"]
-        helpers += map(inspect.getsource, (logits_of, resampling, Adapted))
+        helpers += [inspect.getsource(logits_of), inspect.getsource(resampling), inspect.getsource(Adapted)]
         lines.append(
             f"return Adapted(net, {mean!r}, {std!r}, {blueprint.shape!r}, **{blueprint.adaptations(model.net)!r})"
         )
