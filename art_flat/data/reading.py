@@ -93,7 +93,8 @@ class RawData:
     def changed(self, change: Callable[[Split], Split], **rest: Any) -> "RawData":
         """With the same change made to each split."""
         splits = {name: getattr(self, name) for name in ("train", "test", "validation")}
-        return replace(self, **rest | {name: change(split) for name, split in splits.items() if split is not None})
+        rest |= {name: change(split) for name, split in splits.items() if split is not None}
+        return replace(self, **rest)
 
     def encoded(self) -> "RawData":
         """With a table's cells as model inputs, by an encoding that has seen no row outside ``train``."""
