@@ -17,7 +17,7 @@ def collapse_prone(shape: tuple[int, ...]) -> tuple[torch.nn.Module, torch.optim
 
 
 def healthy(shape: tuple[int, ...]) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
-    net = Normalized(quicknet(shape, 10, widths=(16, 48, 96)), [0.47], [0.25], 3)
+    net = Normalized(quicknet(shape, 10, width=16), [0.47], [0.25], 3)
     return net, Muon(net.parameters(), 0.02, other_lr=0.03)
 
 

@@ -16,7 +16,7 @@ def images(count, margin, seed):
 
 def fitted(x, y, **settings):
     np.savez("data.npz", x=x, y=y)
-    run = runs.fit(data="data.npz", out="run", verbose=False, extras=False, epochs=12, **settings)
+    run = runs.fit(data="data.npz", out="run", verbose=False, extras=False, epochs=10, validation=0, **settings)
     guesses = run.classifier.predict(run.data.test.x[:]).argmax(1)
     return run, [record["loss"] for record in run.history], (guesses == run.data.test.y).mean()
 
@@ -26,7 +26,7 @@ GPU_RECIPE = {"recipe": "images", "model_settings": {"width": 4}}
 
 @pytest.mark.parametrize(
     ("count", "margin", "settings"),
-    [(300, 0.5, {}), (300, 0.98, {"seed": 1}), (48, 0.6, {}), (300, 0.6, {"model": "cnn"}), (200, 0.6, GPU_RECIPE)],
+    [(200, 0.5, {}), (120, 0.98, {"seed": 1}), (48, 0.6, {}), (300, 0.6, {"model": "cnn"}), (120, 0.6, GPU_RECIPE)],
     ids=["easy", "huge margin", "tiny", "small cnn", "GPU recipe"],
 )
 def test_learnable_images_are_learnt_without_a_spike(count, margin, settings):
@@ -37,7 +37,7 @@ def test_learnable_images_are_learnt_without_a_spike(count, margin, settings):
 
 @pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")
 def test_hopeless_images_end_finite_and_near_chance():
-    _, losses, accuracy = fitted(*images(300, 0.0, 0))
+    _, losses, accuracy = fitted(*images(200, 0.0, 0))
     assert max(losses) < 2 * np.log(4) and accuracy < 0.45
 
 

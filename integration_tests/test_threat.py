@@ -9,7 +9,8 @@ from art_flat.core.intervals import wilson
 from art_flat.core.threat import Threat
 from art_flat.data.augment import Augment
 from art_flat.data.examples import Examples
-from art_flat.data.splits import Found, Split, complete
+from art_flat.data.reading import RawData, Split
+from art_flat.data.splits import complete
 from art_flat.settings.radii import Limits
 
 CPU = torch.device("cpu")
@@ -76,7 +77,7 @@ def test_augmentation_gives_every_shift_and_mirror_and_nothing_else():
 def test_splits_are_disjoint_and_stratified(seed):
     rng = np.random.default_rng(seed)
     y = np.sort(np.concatenate([rng.choice(3, rng.integers(60, 400), p=[0.7, 0.2, 0.1]), [3]]))
-    found = Found(Split(Examples.of(np.arange(len(y))[:, None]), y), list("abcd"))
+    found = RawData(Split(Examples.of(np.arange(len(y))[:, None]), y), list("abcd"))
     data = complete(found, validation=500, limit=None)
     rows = [split.x[:].ravel().astype(int) for split in (data.train, data.validation, data.test)]
     assert sorted(np.concatenate(rows)) == list(range(len(y)))

@@ -15,8 +15,6 @@ from art_flat.settings.names import listed
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 
-Found = RawData
-
 
 @dataclass(frozen=True)
 class Data:

@@ -122,23 +122,30 @@ class _Residual(nn.Sequential):
 
 
 def quicknet(
-    shape: Shape, classes: int, *, widths: Sequence[int] = (32, 96, 192), blocks: int = 1, activation: str = "silu"
+    shape: Shape,
+    classes: int,
+    *,
+    width: int = 32,
+    growth: Sequence[int] = (3, 6),
+    blocks: int = 1,
+    activation: str = "silu",
 ) -> nn.Module:
     """A residual network shaped for speed: each stage halves the image, then adds ``blocks`` residual convolutions.
 
     Narrow layers at full resolution are bound by memory and not by arithmetic, so the stem halves the image at once.
-    Images of over 48 pixels are quartered there.
+    Images of over 48 pixels are quartered there. The later stages are ``growth`` times as wide as the first.
     """
 
     def unit(convolution: nn.Conv2d) -> list[nn.Module]:
         return [convolution, nn.BatchNorm2d(convolution.out_channels), ACTIVATIONS[activation]()]
 
+    widths = [width, *(width * factor for factor in growth)]
     stride = 4 if min(shape[1:]) > 48 else 2 if min(shape[1:]) > 12 else 1
     layers = unit(nn.Conv2d(shape[0], widths[0], stride + 2, stride, 1, bias=False))
-    for stage, width in enumerate(widths):
+    for stage, out in enumerate(widths):
         if stage:
-            layers += unit(_conv(widths[stage - 1], width, 3, 2))
-        layers += [_Residual(*unit(_conv(width, width))) for _ in range(blocks)]
+            layers += unit(_conv(widths[stage - 1], out, 3, 2))
+        layers += [_Residual(*unit(_conv(out, out))) for _ in range(blocks)]
     return nn.Sequential(*layers, _Pool(), nn.Linear(widths[-1], classes))
 
 
