@@ -17,6 +17,7 @@ _OPTIMIZERS = {"sgd": (0.1, 0.9, 5e-4), "adam": (1e-3, 0.9, 0.0), "adamw": (1e-3
 
 _FINE_TUNING = {
     "method": "flat-quick",
+    "method_settings": {"step_size": 1.0},
     "epochs": 10,
     "batch_size": 128,
     "optimizer": "adamw",
@@ -71,6 +72,9 @@ def _default_layers(asked: Layer, shape: tuple[int, ...], examples: int) -> list
             raise InputError("Say which model the weights belong to, with `model`.")
         base = {"eps": base["eps"], **_FINE_TUNING} if images else base
         layers = [{key: value for key, value in base.items() if key not in ("model", "model_settings")}]
+        if images and min(shape[1:]) >= 32 and examples < 20_000:
+            # Few images are soon learnt by heart, which robustness suffers from first. Tiny ones do not bear shifts.
+            layers.append({"augment": "crop"})
     elif base["optimizer"] == "muon" and asked.get("model", base["model"]) not in ARCHITECTURES.keys() - {"mlp", "cnn"}:
         # Muon rescales kernels, which suits only networks known to normalise after each one.
         layers.append({"optimizer": "adamw"})
