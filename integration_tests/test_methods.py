@@ -151,7 +151,7 @@ def test_flat_trades(check):
 def test_flat_quick(check, after):
     def formula(model, x, y):
         start = (x + noise(x) / 2).clamp(0, 1)
-        end = ascend(model, x, y, start, size=1.25)
+        end = ascend(model, x, y, start)
         if after:
             return losses(model, end, y).mean()
         points = torch.cat([end, start[:6], (start + 0.4 * (end - start))[:6]])
@@ -168,7 +168,7 @@ def test_flat_quick_focuses_on_likely_examples(check, monkeypatch):
     monkeypatch.setattr(METHODS["flat-quick"], "plan", lambda self, clock: plan(self, clock._replace(progress=0.5)))
 
     def formula(model, x, y):
-        each = losses(model, ascend(model, x, y, (x + noise(x) / 2).clamp(0, 1), size=1.25), y)
+        each = losses(model, ascend(model, x, y, (x + noise(x) / 2).clamp(0, 1)), y)
         weights = (-each).exp().detach() ** 0.4
         return (weights * each).sum() / weights.sum()
 

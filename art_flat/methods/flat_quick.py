@@ -25,7 +25,7 @@ class FLATQuick(FLAT):
     after: Share = 0.75
     share: Share = 0.125
     noise: Share = 0.5
-    step_size: Positive = 1.25
+    step_size: Positive = 1.0
     focus: NonNegative = 0.0
 
     def attacks(self) -> list[AttackSpec]:
