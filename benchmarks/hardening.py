@@ -68,8 +68,8 @@ def loop(model: nn.Module, x: Tensor, y: Tensor, *, eps: float, rate: float, epo
 
 def main() -> None:
     options = arguments(
-        __doc__, data="cifar10", model="cnn", side=32, train=5000, test=1000, eps="8/255", attack="apgd",
-        rates=[0.003, 0.01], epochs=10, batch_size=64, sides=["ours", "loop"],
+        __doc__, data="cifar10", model="cnn", side=32, train=5000, test=500, eps="8/255", attack="apgd",
+        rates=[0.005, 0.015], epochs=10, batch_size=64, sides=["ours", "loop"],
     )  # fmt: skip
     data, eps = load_data(options.data, validation=0), number(options.eps)
     (x, y), (x_test, y_test) = (
@@ -96,7 +96,8 @@ def main() -> None:
             run = runs.fit(
                 data=splits, model=net, mean=MEAN, std=STD, eps=eps, out=Path(scratch), extras=False, verbose=False
             )
-            show(f"art-flat, rate {run.config.lr:g}", run.classifier.model, time.process_time() - began)
+            seconds, guarded = time.process_time() - began, sum(record["guard_steps"] for record in run.history)
+            show(f"art-flat, rate {run.config.lr:g}, {guarded} guarded steps", run.classifier.model, seconds)
     for rate in options.rates if "loop" in options.sides else ():
         model, began = copy.deepcopy(start), time.process_time()
         loop(model, x, y, eps=eps, rate=rate, epochs=options.epochs, batch_size=options.batch_size)
