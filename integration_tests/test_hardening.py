@@ -76,8 +76,12 @@ def test_a_worse_model_is_never_returned(production, splits):
     assert [warning.kind for warning in run.folder.caveats()] == ["kept-start"]
 
 
-def test_the_rate_follows_the_size_of_the_weights(production):
-    """Scaling the layers before and after a ReLU, and the inputs against them, changes only what a step does."""
+def test_a_test_split_that_the_weights_may_have_seen_is_named(production, splits, hardened):
+    run = runs.fit(model=production, data=splits["train"], eps=0.1, epochs=1, extras=False, verbose=False)
+    assert "unknown-training-data" in [warning.kind for warning in run.warnings] and not hardened.warnings
+
+
+def test_the_rate_follows_the_size_of_the_weights():
     train, config = load_data("digits").train, runs.Config(lr=1.0, momentum=0.9, weight_decay=0)
     small, large = (torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)) for _ in range(2))
     large.load_state_dict({name: 100 * value for name, value in small.state_dict().items()})

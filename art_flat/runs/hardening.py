@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from art_flat.data.reading import Split
 from art_flat.errors import Caveat, InputError
 from art_flat.evaluation.result import Report
 from art_flat.report.outcome import leading_figures
+from art_flat.runs.claiming import holds_run
 from art_flat.runs.config import Config
 from art_flat.runs.optimizers import optimizer_for
 from art_flat.runtime.modes import modes_kept
 from art_flat.runtime.weights import assign, cloned
+from art_flat.settings.names import OBJECT
 
 State = Mapping[str, Tensor]
 
@@ -27,6 +30,17 @@ _FIRST_CHANGE = 0.3
 """The trial finds the step that changes the outputs by this share of their spread over examples."""
 _PEAK = {"adam": 7.0, "adamw": 7.0, "sgd": 0.5, "muon": 1.0}
 """The peak rate as a multiple of that step. Adam's later steps are smaller than its first, and SGD's larger."""
+
+
+def unknown_training_data(config: Config) -> Iterator[Caveat]:
+    """For data with no test split. Only a run of ours says which examples its weights have seen."""
+    file = None if config.weights in (None, "pretrained") else Path(config.weights)
+    if config.model == OBJECT or (file and not holds_run(file) and not holds_run(file.parent)):
+        yield Caveat(
+            "unknown-training-data",
+            "The test examples were held out of this run, but the starting weights may have been trained on them. "
+            "If they were, the figures are too high: give data with a test split that the model has never seen.",
+        )
 
 
 def fit_new_head(model: nn.Module, train: Split, outputs: int, *, balanced: bool) -> bool:

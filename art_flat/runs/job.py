@@ -21,13 +21,13 @@ from art_flat.runs.claiming import fresh_replacement
 from art_flat.runs.config import Config, Layer
 from art_flat.runs.defaults import resolve
 from art_flat.runs.folder import RunFolder
-from art_flat.runs.hardening import fine_tuning_rate, fit_new_head, keep_no_worse
+from art_flat.runs.hardening import fine_tuning_rate, fit_new_head, keep_no_worse, unknown_training_data
 from art_flat.runs.held_out import write_trained_on
 from art_flat.runs.losses import loss_for
 from art_flat.runs.measuring import Evaluator, as_typed, attacking_numbers
 from art_flat.runs.optimizers import optimizer_for, rate_curve
 from art_flat.runs.preparing import Prepared, prepare_run
-from art_flat.runs.sources import Objects, read_data
+from art_flat.runs.sources import Objects, read_source_for, reading_for, split_for
 from art_flat.runtime import processes
 from art_flat.runtime.hardware import Hardware
 from art_flat.settings.declaration import declared
@@ -86,7 +86,9 @@ class Job:
         asked = merged(*layers)
         earlier = processes.on_leader(lambda: folder.metadata() if "found" in folder.saved() else None)
         version = {"format": asked["format"] if earlier else FORMAT}
-        data = processes.leader_first(lambda: read_data(Config(**asked | version), objects, earlier))
+        reading = Config(**asked | version)
+        raw = processes.leader_first(lambda: read_source_for(reading, objects, reading_for(reading, earlier)))
+        data = split_for(reading, raw)
         if len(data.shape) == 3 and data.bounds != (0.0, 1.0) and "eps" not in asked:
             raise InputError("These images are not in 0..1, so there is no usual radius. Pass `eps` in their units.")
         config = resolve(layers, data.shape, data.train.y).changed(**version)
@@ -96,6 +98,7 @@ class Job:
         if earlier is not None and earlier.test_sha256 != ready.metadata.test_sha256:
             raise InputError(f"Cannot resume {folder.path}: the data has changed. Restore it, or use a new folder.")
         ready = replace(ready, metadata=earlier) if trained and earlier else ready
+        ready.test.caveats.extend(unknown_training_data(config) if raw.test is None else ())
         device = Hardware.named(config.device).device.type
         classifier, measurable = ready.metadata.classifier(ready.model.to(device), device), False
         if ready.from_weights and not trained:
