@@ -1,4 +1,4 @@
-"""The loop that a good practitioner would write for CIFAR-10 at 8/255, given so many seconds of processor time.
+"""The loop that a good practitioner would write for CIFAR-10 at 8/255, given so many seconds.
 
 It is FGSM from a random start (torchattacks' FFGSM) with one-cycle SGD and the settings of Wong et al., in
 channels-last. Runs this short underfit, so images are flipped and not shifted. The weights go to --out, for race.py.
@@ -39,10 +39,10 @@ def main() -> None:
     model = Mixed(net.to(memory_format=torch.channels_last), bool(options.bfloat16))
     attack = torchattacks.FFGSM(model, 8 / 255, 10 / 255)
     optimizer = torch.optim.SGD(model.parameters(), options.lr, momentum=0.9, weight_decay=5e-4)
-    started, progress, seen = time.process_time(), 0.0, 0
+    started, progress, seen = time.perf_counter(), 0.0, 0
     while progress < 1:
         for rows in torch.randperm(len(x)).split(128):
-            if (progress := (time.process_time() - started) / options.seconds) >= 1:
+            if (progress := (time.perf_counter() - started) / options.seconds) >= 1:
                 break
             optimizer.param_groups[0]["lr"] = options.lr * min(progress / 0.4, (1 - progress) / 0.6)
             batch = torch.where(torch.rand(len(rows), 1, 1, 1) < 0.5, x[rows], x[rows].flip(3))
@@ -54,7 +54,7 @@ def main() -> None:
             seen += len(rows)
     about = {"model": options.model, "settings": options.settings, "epochs": seen / len(x), "seconds": options.seconds}
     torch.save(about | {"weights": net.state_dict()}, options.out)
-    print(f"{seen / len(x):.1f} epochs in {time.process_time() - started:.0f} s of processor time.")
+    print(f"{seen / len(x):.1f} epochs in {time.perf_counter() - started:.0f} s.")
 
 
 if __name__ == "__main__":
