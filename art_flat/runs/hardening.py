@@ -82,7 +82,7 @@ def fit_new_head(model: nn.Module, train: Split, outputs: int, *, balanced: bool
 def fine_tuning_rate(model: nn.Module, train: Split, config: Config) -> float:
     """A peak rate that moves these weights far enough to gain robustness, and not so far that they forget.
 
-    Good rates differ a thousandfold between pretrained models, but their first steps change the outputs about as
+    Good rates differ a hundredfold between pretrained models, but their first steps change the outputs about as
     much. So this takes the optimizer's first step on one batch, and finds the size at which it does so on another.
     """
     trial, (x, y) = copy.deepcopy(model).eval(), train.sample(2 * _TRIAL_BATCH)
