@@ -18,7 +18,7 @@ from art_flat.methods import PGD
 from art_flat.models.architectures import ARCHITECTURES
 
 EXAMPLES = 1000
-NARROW = {"widths": (16, 48, 96)}
+NARROW = {"width": 16}
 
 
 @dataclass(frozen=True)

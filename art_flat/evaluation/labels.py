@@ -60,7 +60,8 @@ def _directions(threat: dict[str, Any]) -> list[Any]:
     eps = np.asarray(threat["eps"], dtype=float)
     shares = eps / eps.max() if eps.any() else np.ones(())
     arrays = [shares, *threat.get("restrictions", {}).values()]
-    return [[f"{value:.3g}" for value in np.ravel(array)] for array in arrays]
+    # The factor keeps a round share such as 5/16 off a tie, which float32's error would break either way.
+    return [[f"{value * 1.000123:.3g}" for value in np.ravel(array)] for array in arrays]
 
 
 def _short_hash(value: Any, digits: int = 4) -> str:
