@@ -20,7 +20,7 @@ def collect(radius: Radius, smaller: list[Radius]) -> Adversarial:
     bench, net = radius.bench, radius.bench.judge.exact
     points = {row: x for other in (*smaller, radius) for row, x in (other.bench.progress.points or {}).items()}
     rows = np.flatnonzero(bench.data.right & ~radius.robust)
-    x = np.array([points[row] for row in rows], dtype=np.float32).reshape(len(rows), *bench.data.x.shape[1:])
+    x = np.array([points[row] for row in rows.tolist()], dtype=np.float32).reshape(len(rows), *bench.data.x.shape[1:])
     predicted = np.empty_like(rows)
     for first in range(0, len(rows), bench.batch_size):
         part = slice(first, first + bench.batch_size)

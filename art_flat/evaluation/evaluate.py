@@ -7,7 +7,6 @@ from typing import Unpack
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, Dataset
 
-from art_flat.data.checks import as_pair
 from art_flat.data.examples import Examples
 from art_flat.errors import InputError
 from art_flat.evaluation import DEFAULT_ATTACKS
@@ -47,7 +46,7 @@ def evaluate(
     options = EvaluationSettings(**settings)
     saved = options.adversarial if isinstance(options.adversarial, Path) else None
     request = Request(eps, eps_label, options.checkpoint, saved)
-    return run_evaluation(classifier, *(as_pair(x) if y is None else (x, y)), [request], attacks, options)[0]
+    return run_evaluation(classifier, x, y, [request], attacks, options)[0]
 
 
 @plain_torch()
@@ -78,7 +77,7 @@ def sweep(
         Request(radius, name, _numbered(options.checkpoint, index), _numbered(options.adversarial, index))
         for index, (radius, name) in enumerate(zip(eps, names, strict=True))
     ]
-    return run_evaluation(classifier, *(as_pair(x) if y is None else (x, y)), requests, attacks, options)
+    return run_evaluation(classifier, x, y, requests, attacks, options)
 
 
 def _numbered(path: Path | bool | None, index: int) -> Path | None:

@@ -16,7 +16,7 @@ from art_flat.core.criterion import class_indices
 from art_flat.core.precision import dtype_for, precision_name
 from art_flat.core.scale import radius_too_large, radius_too_small
 from art_flat.core.threat import Threat
-from art_flat.data.checks import Expected
+from art_flat.data.checks import Expected, as_pair
 from art_flat.data.examples import Examples, data_digest
 from art_flat.errors import Caveat, InputError, TrainingError, brief, refuse, unknown
 from art_flat.evaluation import adversarial, labels
@@ -55,6 +55,7 @@ def run_evaluation(
     model: Model, x: Any, y: Any, requests: list[Request], attacks: Attacks, options: Any
 ) -> list[Report]:
     """Everything that can be refused is refused before the first attack."""
+    x, y = as_pair(x) if y is None else (x, y)
     x = Examples.of(x)
     target = target_of(model, x, options.clip_values)
     net, device = target.net, target.net.device

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from art.estimators.classification import PyTorchClassifier
@@ -19,7 +19,7 @@ from art_flat.models.export import load_exported
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.weights import tensors_of
 
-Model = PyTorchClassifier | nn.Module | str | Path
+Model: TypeAlias = PyTorchClassifier | nn.Module | str | Path
 
 
 @dataclass(frozen=True)

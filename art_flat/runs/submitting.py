@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from art_flat.data.loading import default_data_dir
-from art_flat.data.reading import Split
+from art_flat.data.reading import Split, default_data_dir
 from art_flat.errors import InputError, refuse
 from art_flat.evaluation.result import Report
 from art_flat.evaluation.robustbench.submission import LOCAL_PATH, Paper, Submission, module_name
