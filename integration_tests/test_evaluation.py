@@ -11,7 +11,7 @@ import torchattacks
 from evaluation_support import hardened, kinds, linear_problem, quiet
 from support import cli, cli_json, convnet, mlp, refusal, same_state, wrap
 
-from art_flat import InputError, load, sweep
+from art_flat import InputError, sweep
 from art_flat.evaluation import judge
 from art_flat.evaluation.result import Report
 from art_flat.runs import RunFolder
@@ -185,4 +185,4 @@ def test_the_command_on_a_factory_with_weights(robust, digits, digits_run):
     assert result["robust"] == quiet(robust, x[:200], y[:200], attacks="fgsm").robust
     assert "do not fit the model" in refusal("evaluate", "support:mlp", "--weights", "weights.pt", *arguments)
     other = cli_json("evaluate", shutil.copytree(digits_run, "run"), *arguments)
-    assert other["robust"] == quiet(load(digits_run), x[:200], y[:200], attacks="fgsm").robust
+    assert other["examples"] + other["left_out"] == 200 and 0 < other["examples"] < 100

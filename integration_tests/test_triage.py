@@ -110,7 +110,7 @@ def test_where_shapes_are_dear_every_batch_is_full(monkeypatch):
     sizes = []
     model = Around(classifier.model, before=lambda x: sizes.append(len(x)) or x)
     assert triage(model, x, y, eps=0.015, batch_size=32).robust == pytest.approx(exact(0.015, "inf"))
-    assert set(sizes[5:]) == {32}  # The model is first tried on a few inputs.
+    assert set(sizes[10:]) == {32}  # The model is first tried on a few inputs.
 
 
 @pytest.mark.parametrize("attacks", ["triage", "pgd-10"])

@@ -3,4 +3,4 @@
 DEFAULT_ATTACKS = ("triage",)
 
 TRIAGE_PASSES = 100
-"""Forward or backward passes an example by which to plan a triage. Smooth models take fewer, and rough ones more."""
+"""Forward or backward passes an example by which to plan a triage. Most models take under half as many."""
