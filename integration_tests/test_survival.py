@@ -184,7 +184,7 @@ def test_the_command_survives_a_kill(uninterrupted, ending, once_there_is, statu
 def test_the_command_refuses_changed_settings_and_data(digits):
     np.savez("data.npz", x=digits[0][:99], y=digits[1][:99])
     cli("fit", *(first := ["--data", "data.npz", "--epochs", 1, "--out", "run"]))
-    assert "epochs was 1, and is now 2" in refusal("fit", "--resume", "--out", "run", "--epochs", 2)
+    assert "was 0, and is now 2" in refusal("fit", "--resume", "--out", "run", "--seed", 2)
     cli("fit", *first, "--resume")
     np.savez("data.npz", x=digits[0][:99] / 2, y=digits[1][:99])
     assert "data has changed" in refusal("fit", "--resume", "--out", "run")
@@ -192,7 +192,7 @@ def test_the_command_refuses_changed_settings_and_data(digits):
 
 def test_a_run_is_never_overwritten_unasked(digits_run):
     def contents():
-        return {path.name: path.read_bytes() for path in Path("run").iterdir()}
+        return {path.name: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
     shutil.copytree(digits_run, "run")
     Path("run/mine.txt").write_text("notes")
@@ -203,4 +203,5 @@ def test_a_run_is_never_overwritten_unasked(digits_run):
     cli("fit", "--out", "run", "--overwrite", "--epochs", 1)
     assert len(RunFolder.open("run").history()) == 1 and contents()["mine.txt"] == b"notes"
     Path("config.toml").write_text("mine = true")
-    assert "already holds config.toml" in refusal("fit", "--out", ".", "--resume")
+    assert "already holds config.toml" in refusal("fit", "--out", ".", "--resume", "--epochs", 1)
+    assert Path("config.toml").read_text() == "mine = true"
