@@ -46,8 +46,7 @@ plugins:
           options:
             docstring_style: sphinx
             docstring_options:
-              warn_unknown_params: false
-              warn_missing_types: false
+              warnings: false  # The fields of settings classes are documented as the keywords that they are.
             extensions: [unpack_typeddict]
             heading_level: 3
             members_order: source
