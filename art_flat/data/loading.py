@@ -9,7 +9,6 @@ from typing import Any, Literal
 from art_flat.data import array_files, arrays, folders, named
 from art_flat.data.overlap import trained_on, unseen
 from art_flat.data.reading import RawData, Reading
-from art_flat.data.reading import default_data_dir as default_data_dir
 from art_flat.data.splits import Data, complete
 from art_flat.errors import InputError, unknown
 from art_flat.settings.names import OBJECT

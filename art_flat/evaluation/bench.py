@@ -62,7 +62,7 @@ class Scored:
         return torch.from_numpy(self.x[rows]).to(device), torch.from_numpy(self.y[rows]).to(device)
 
 
-class Found(NamedTuple):
+class AttackResult(NamedTuple):
     """What one round of an attack found, on the host."""
 
     rows: np.ndarray
@@ -74,7 +74,7 @@ class Found(NamedTuple):
     """These two are triage's."""
 
 
-Work = Callable[[np.ndarray], Found]
+Work = Callable[[np.ndarray], AttackResult]
 
 
 @dataclass
@@ -102,11 +102,11 @@ class Bench:
     def outcomes(self, stage: str) -> np.ndarray:
         return self.progress.of(self.key(stage))
 
-    def found(self, rows: np.ndarray, outcomes: Tensor, points: Tensor) -> Found:
+    def found(self, rows: np.ndarray, outcomes: Tensor, points: Tensor) -> AttackResult:
         kept = points[:, :0] if self.progress.points is None else points
-        return Found(rows, outcomes.cpu().numpy(), kept.cpu().numpy())
+        return AttackResult(rows, outcomes.cpu().numpy(), kept.cpu().numpy())
 
-    def shared(self, stage: str, work: Work, items: np.ndarray, turn: int) -> tuple[Found, float]:
+    def shared(self, stage: str, work: Work, items: np.ndarray, turn: int) -> tuple[AttackResult, float]:
         """Do one round of work, a share of the items in each process; give what it found, and the seconds it took.
 
         The random numbers follow from the seed, the stage and ``turn``, so that a resumed run repeats them.
@@ -115,9 +115,9 @@ class Bench:
         share = np.array_split(items, processes.world())[rank]
         seed_all(derive(self.seed, zlib.crc32(stage.encode()), turn, rank), self.judge.exact.device)
         parts = [part for part in processes.gathered(work(share) if len(share) else None) if part is not None]
-        return Found(*map(np.concatenate, zip(*parts, strict=True))), time.perf_counter() - started
+        return AttackResult(*map(np.concatenate, zip(*parts, strict=True))), time.perf_counter() - started
 
-    def note(self, stage: str, found: Found, seconds: float, own: np.ndarray) -> None:
+    def note(self, stage: str, found: AttackResult, seconds: float, own: np.ndarray) -> None:
         """Keep the breaks among the part of a round that was attacked at this radius."""
         broken = own & (found.outcomes == BROKEN)
         if self.progress.points is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from art_flat.core.threat import Threat
-from art_flat.evaluation.bench import Bench, Found, running
+from art_flat.evaluation.bench import AttackResult, Bench, running
 from art_flat.evaluation.judge import Run
 from art_flat.evaluation.progress import BROKEN, UNTRIED
 from art_flat.evaluation.targets import Target
@@ -36,7 +36,7 @@ class Stage:
     def attack(self, bench: Bench, waiting: np.ndarray) -> None:
         """Give each of these rows an outcome."""
 
-        def work(rows: np.ndarray) -> Found:
+        def work(rows: np.ndarray) -> AttackResult:
             outcomes, points, _ = bench.judge.attack(self.run, *bench.batch(rows))
             return bench.found(rows, outcomes, points)
 

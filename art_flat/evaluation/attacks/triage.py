@@ -25,7 +25,7 @@ from art_flat.evaluation.attacks.autoattack import APGD_PASSES, apgd
 from art_flat.evaluation.attacks.base import Broken, Suite, Task
 from art_flat.evaluation.attacks.climb import climb
 from art_flat.evaluation.attacks.lanes import AUDIT, LADDER, Lanes
-from art_flat.evaluation.bench import Bench, Found, running
+from art_flat.evaluation.bench import AttackResult, Bench, running
 from art_flat.evaluation.judge import Judge
 from art_flat.evaluation.progress import BROKEN, HELD, UNTRIED
 
@@ -110,7 +110,7 @@ class _Search:
         return replace(judge, threat=replace(judge.threat, eps=radii[levels].reshape(-1, *one[-rank:])))
 
     @torch.no_grad()
-    def _attack(self, rung: int, levels_by_row: np.ndarray, chosen: np.ndarray) -> Found:
+    def _attack(self, rung: int, levels_by_row: np.ndarray, chosen: np.ndarray) -> AttackResult:
         """The margins are those of all an example's lanes, since a climb towards one class passes by the others."""
         top, rows = self.benches[-1], chosen[:, 0]
         x, y = top.batch(rows)
