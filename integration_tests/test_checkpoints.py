@@ -44,7 +44,9 @@ def old_script(method="flat", epochs=4, width=4, gamma=0.5, **changes):
 def test_a_released_checkpoint_ends_where_that_release_would_have(released, monkeypatch):
     monkeypatch.setattr("art_flat.core.precision._WORTH_BFLOAT16", 0)
     trainer = old_script()
-    close(dict(trainer.classifier.model.state_dict()), dict(torch.load("python/uninterrupted.pt")), 2e-3)
+    # BatchNorm cancels the first bias, so its gradient is rounding noise, which Adam follows and the mean tracks.
+    states = trainer.classifier.model.state_dict(), torch.load("python/uninterrupted.pt")
+    close(*({key: state[key] for key in state.keys() - {"0.bias", "1.running_mean"}} for state in states), 2e-3)
     assert trainer.precision == "float32" and [record["epoch"] for record in trainer.history] == [1, 2, 3, 4]
     same_state(old_script().classifier.model.state_dict(), trainer.classifier.model.state_dict())
 

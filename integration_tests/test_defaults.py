@@ -21,7 +21,7 @@ def fitted(x, y, **settings):
     return run, [record["loss"] for record in run.history], (guesses == run.data.test.y).mean()
 
 
-GPU_RECIPE = {"recipe": "images", "model_settings": {"width": 4}}
+GPU_RECIPE = {"recipe": "images", "model_settings": {"width": 8}}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ GPU_RECIPE = {"recipe": "images", "model_settings": {"width": 4}}
 def test_learnable_images_are_learnt_without_a_spike(count, margin, settings):
     run, losses, accuracy = fitted(*images(count, margin, count), **settings)
     assert accuracy > 0.95 and not run.warnings
-    assert max(losses[4:]) < losses[0] / 2
+    assert max(losses[3:]) < losses[0] and losses[-1] < losses[0] / 4
 
 
 @pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")

@@ -4,8 +4,10 @@
 that name. ``console`` blocks need a GPU, a download or much time.
 """
 
+import importlib
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,8 @@ def test_examples_run(page, monkeypatch):
     for language, text in blocks(page):
         if file := re.match(r"# (\S+\.(?:py|toml))\n", text):
             Path(file[1]).write_text(text, encoding="utf-8")
+            monkeypatch.delitem(sys.modules, Path(file[1]).stem, raising=False)  # Another page's file of that name.
+            importlib.invalidate_caches()
         elif language == "python":
             exec(compile(text, page.name, "exec"), names)
             ran += 1
@@ -54,5 +58,5 @@ def test_the_readmes_examples_train_a_robust_model():
     exec(compile(script, "README.md", "exec"), names := {})
     assert names["report"].clean > 0.95 and names["report"].robust > 0.75
     # The output that the README shows is a real one, to within what another processor's rounding does.
-    shown = re.search(r"robust \(worst case\) +([\d.]+)%", README.read_text("utf-8"))
+    shown = re.search(r"^  robust +([\d.]+)%", README.read_text("utf-8"), re.MULTILINE)
     assert cli_json("fit")["robust"] == pytest.approx(float(shown[1]) / 100, abs=0.04) and float(shown[1]) > 80

@@ -11,6 +11,7 @@ from support import blobs, cli, convnet, python, refusal, saved_weights
 from art_flat import load, runs
 from art_flat.models.architectures import ARCHITECTURES
 from art_flat.models.building import Blueprint
+from art_flat.runtime.old_packages import import_timm
 
 
 @pytest.mark.parametrize(
@@ -86,9 +87,7 @@ def test_library_models_by_name_on_grey_images(name):
 
 
 def test_timm_can_reach_the_model_hub():
-    from timm.models._hub import has_hf_hub
-
-    assert has_hf_hub()
+    assert import_timm().models._hub.has_hf_hub()
 
 
 class Trap:

@@ -105,7 +105,7 @@ class TwoHeads(nn.Module):
 
 SAME_MODEL = {
     "in place": lambda net: nn.Sequential(Apply(lambda x: x.mul_(2).div_(2)), net),
-    "scripted": torch.jit.script,
+    **({"scripted": torch.jit.script} if hasattr(torch.jit, "script") else {}),  # torch 2.16 has dropped it.
     "1x1 maps": lambda net: nn.Sequential(net, Apply(lambda logits: logits[:, :, None, None])),
     "squeezed": lambda net: nn.Sequential(net, Apply(torch.squeeze)),
     "dict": lambda net: nn.Sequential(net, Apply(lambda logits: {"logits": logits, "hidden": None})),

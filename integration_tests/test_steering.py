@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from support import close, convnet, flat_weights, mlp, same_state, trained, trainer_for, wrap
-from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim.lr_scheduler import ChainedScheduler, CosineAnnealingLR, LambdaLR, MultiStepLR, ReduceLROnPlateau
 from torchvision.transforms import v2
@@ -15,6 +14,14 @@ from art_flat import Callback, InputError
 from art_flat.engine.compiling import repays_compiling
 from art_flat.methods import FGSM, FLATTRADES, PGD
 from art_flat.recipes import read_recipe
+from art_flat.runtime.old_packages import import_timm
+
+
+def timm_scheduler(*arguments, **settings):
+    import_timm()
+    from timm.scheduler import CosineLRScheduler
+
+    return CosineLRScheduler(*arguments, **settings)
 
 
 @pytest.fixture
@@ -77,7 +84,7 @@ def rates_of(few, make_scheduler, epochs=4, **fit):
 @pytest.mark.parametrize("by_epoch", [False, True])
 def test_timms_schedulers(few, by_epoch):
     counts, length = (np.arange(80) // 20, 4) if by_epoch else (np.arange(80), 80)
-    rates = rates_of(few, lambda optimizer: CosineLRScheduler(optimizer, length, t_in_epochs=by_epoch))
+    rates = rates_of(few, lambda optimizer: timm_scheduler(optimizer, length, t_in_epochs=by_epoch))
     assert rates == pytest.approx((1 + np.cos(np.pi * counts / length)) / 2)
 
 

@@ -20,6 +20,7 @@ from art_flat.models.architectures import ACTIVATIONS, ARCHITECTURES, Normalized
 from art_flat.models.names import library_of
 from art_flat.models.weights import load_into
 from art_flat.runtime.modes import modes_kept
+from art_flat.runtime.old_packages import import_timm
 from art_flat.runtime.plugins import import_object
 from art_flat.settings.framing import Framing
 from art_flat.settings.names import OBJECT
@@ -61,9 +62,7 @@ class Blueprint:
             if library == "hf":
                 return hub.untrained(name, self.hub_config, self.outputs, self.settings)
             if library == "timm":
-                import timm
-
-                return timm.create_model(name, num_classes=self.outputs, **self.settings)
+                return import_timm().create_model(name, num_classes=self.outputs, **self.settings)
             if library == "torchvision":
                 from torchvision.models import get_model
 
@@ -79,11 +78,9 @@ class Blueprint:
             if library == "hf":
                 return hub.pretrained(name, self.outputs, self.settings)
             if library == "timm":
-                import timm
-
                 # timm would unpickle a download without restriction if it has no safetensors form.
                 with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-                    net = timm.create_model(name, pretrained=True, num_classes=self.outputs, **self.settings)
+                    net = import_timm().create_model(name, pretrained=True, num_classes=self.outputs, **self.settings)
                 return net, net.pretrained_cfg.get("num_classes") != self.outputs
             from torchvision.models import get_model_weights
 

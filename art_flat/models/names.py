@@ -5,6 +5,7 @@ from pathlib import Path
 
 from art_flat.errors import InputError, unknown
 from art_flat.models.architectures import ARCHITECTURES
+from art_flat.runtime.old_packages import import_timm
 from art_flat.runtime.plugins import anchored
 from art_flat.settings.names import OBJECT
 
@@ -30,12 +31,11 @@ def canonical_name(name: str) -> str:
         return f"hf:{on_hub}"
     if ":" in name:
         return anchored(name)
-    import timm
     import torchvision
 
     if name in torchvision.models.list_models(torchvision.models):
         return f"torchvision:{name}"
-    if timm.is_model(name):
+    if import_timm().is_model(name):
         return f"timm:{name}"
     forms = ["torchvision:NAME", "timm:NAME", "hf:NAME", "a Hugging Face folder", "file.py:factory"]
     raise InputError(unknown("model", name, [*ARCHITECTURES, *forms]))

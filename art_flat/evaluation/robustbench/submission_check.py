@@ -14,7 +14,9 @@ def main(folder: str, name: str, dataset: str, threat: str, data: str) -> None:
     import numpy as np
     import torch
 
-    robustbench = runpy.run_path(str(Path(__file__).with_name("stand_ins.py")))["import_with_stand_ins"]()
+    robustbench = runpy.run_path(str(Path(__file__).parents[2] / "runtime" / "old_packages.py"))[
+        "import_with_stand_ins"
+    ]()
     enums = robustbench.model_zoo.enums
     zoo = robustbench.model_zoo.model_dicts[enums.BenchmarkDataset(dataset)][enums.ThreatModel(threat)]
     zoo.update([runpy.run_path(str(Path(folder) / "zoo_entry.py"))["entry"]])

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from art_flat.errors import InputError
-from art_flat.evaluation.robustbench.stand_ins import import_with_stand_ins
+from art_flat.runtime.old_packages import import_with_stand_ins
 
 
 def import_robustbench() -> ModuleType:

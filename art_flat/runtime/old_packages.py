@@ -1,7 +1,6 @@
-"""RobustBench, made importable.
+"""Importing two packages whose releases need things that are gone: RobustBench, and the timm that it pins.
 
-As released it imports ``pkg_resources`` and ``autoattack``, which a fresh install has neither of. This file needs no
-other part of art-flat, so that a submission can be checked in a process without it.
+This file needs no other part of art-flat, so that a submission can be checked in a process without it.
 """
 
 import importlib
@@ -9,10 +8,20 @@ import importlib.resources
 import sys
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
+
+import torch
+
+
+def import_timm() -> ModuleType:
+    """timm 1.0.9 marks one class with ``torch.jit.interface``, which torch 2.16 has dropped."""
+    mark = getattr(torch.jit, "interface", lambda kind: kind)
+    with patch.object(torch.jit, "interface", mark, create=True):
+        return importlib.import_module("timm")
 
 
 def import_with_stand_ins() -> ModuleType:
-    """Import it with stand-ins for the missing modules, which are taken away again afterwards."""
+    """RobustBench, with stand-ins for ``pkg_resources`` and ``autoattack``, which are taken away again afterwards."""
     from pyautoattack import AutoAttack
     from pyautoattack.state import EvaluationState
 
@@ -31,6 +40,7 @@ def import_with_stand_ins() -> ModuleType:
         "autoattack": {"AutoAttack": OfficialInterface},
         "autoattack.state": {"EvaluationState": EvaluationState},
     }
+    import_timm()
     added = [name for name in contents if name not in sys.modules]
     for name in added:
         sys.modules[name] = ModuleType(name)
