@@ -1,6 +1,6 @@
 """Accuracy against training time on CIFAR-10, as a table and a plot: our run folders beside peer_loop.py's files.
 
-Every model meets the same attack, on the whole test set.
+Every model meets the same attack, on the whole test set. The work is saved beside each, so adding one repeats nothing.
 """
 
 import json
@@ -37,7 +37,8 @@ def main() -> None:
     header("Training", "Epochs", "Seconds", "Clean", options.attack)
     for name, _, path in (entry.rpartition("=") for entry in options.entries):
         model, epochs, seconds = opened(Path(path))
-        report = evaluate(model, *test, eps=8 / 255, attacks=[options.attack], verbose=False)
+        progress = Path(f"{path}.progress.npz")
+        report = evaluate(model, *test, eps=8 / 255, attacks=[options.attack], checkpoint=progress, verbose=False)
         row([name, f"{epochs:.3g}", f"{seconds:.0f}", f"{report.clean:.1%}", f"{report.robust:.1%}"])
         ours = Path(path).is_dir()
         axes.plot(seconds / 60, report.robust, "o" if ours else "s", color="tab:blue" if ours else "tab:grey", ms=8)

@@ -26,7 +26,7 @@ GPU_RECIPE = {"recipe": "images", "model_settings": {"width": 8}}
 
 @pytest.mark.parametrize(
     ("count", "margin", "settings"),
-    [(200, 0.5, {}), (120, 0.98, {"seed": 1}), (48, 0.6, {}), (300, 0.6, {"model": "cnn"}), (120, 0.6, GPU_RECIPE)],
+    [(200, 0.5, {}), (120, 0.98, {"seed": 1}), (48, 0.6, {}), (300, 0.6, {"model": "cnn"}), (300, 0.6, GPU_RECIPE)],
     ids=["easy", "huge margin", "tiny", "small cnn", "GPU recipe"],
 )
 def test_learnable_images_are_learnt_without_a_spike(count, margin, settings):
