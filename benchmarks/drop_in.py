@@ -59,13 +59,13 @@ def speed(options: Any) -> None:
     x, y = random_data(128, MODELS["resnet18"], learnable=True)
     for name in options.trainers:
         epochs = options.speed_epochs * (4 if name == "FBFPyTorch" else 1)
-        job = name, partial(build, "resnet18", MODELS["resnet18"]), x, y, 8 / 255, 64, epochs
+        job = name, partial(build, "resnet18", MODELS["resnet18"]), x, y, 8 / 255, options.speed_batch, epochs
         theirs, ours = (cost(partial(script, library, *job)) for library in (art.defences.trainer, art_flat))
         row([name, epochs * len(x), theirs, ours, theirs / ours])
 
 
 def main() -> None:
-    settings = {"data": "digits", "limit": 5000, "eps": 0.1, "epochs": 15, "speed_epochs": 2}
+    settings = {"data": "digits", "limit": 5000, "eps": 0.1, "epochs": 15, "speed_epochs": 2, "speed_batch": 64}
     options = arguments(__doc__, parts=["robustness", "speed"], trainers=TRAINERS, seeds=[0, 1, 2], **settings)
     warnings.simplefilter("ignore", art_flat.RobustnessWarning)
     for part in options.parts:
