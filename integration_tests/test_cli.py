@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import COMMAND, ROOT, cli, python, refusal, same_state, saved_weights
+from support import COMMAND, ROOT, cli, cli_json, python, refusal, same_state, saved_weights
 
 from art_flat import load
 from art_flat.data import load_data
@@ -160,3 +160,21 @@ def test_a_format_1_run_folder_opens_whole():
     assert "left out" not in Path("run/report.html").read_text()
     cli("fit", "--resume", "--out", "run")
     same_state(run.weights(), weights)
+
+
+def test_the_best_weights_and_the_adversarial_examples(digits_run):
+    found = cli_json("evaluate", digits_run / "best.pt", "--attacks", "pgd", "--adversarial", "broken.npz")
+    broken = np.load("broken.npz")
+    assert len(broken["x"]) == round((found["clean"] - found["robust"]) * found["examples"]) > 0
+    assert (broken["y"] != broken["predicted"]).all()
+
+
+def test_a_recipe_mixes_in_extra_data(digits):
+    x, y = digits
+    np.savez("few.npz", x_train=x[:40], y_train=y[:40], x_test=x[1500:], y_test=y[1500:])
+    np.savez("more.npz", x=x[40:1500], y=y[40:1500])
+    settings = 'data = "few.npz"\nmodel = "cnn"\neps = 0.05\nepochs = 60\nlr = 0.01\naugment = "none"\n'
+    Path("alone.toml").write_text(settings)
+    Path("mixed.toml").write_text(settings + 'extra_data = "more.npz"\nextra_share = 0.75\n')
+    alone, mixed = (cli_json("fit", "--recipe", f"{name}.toml", "--attacks", "fgsm") for name in ("alone", "mixed"))
+    assert mixed["clean"] > alone["clean"] + 0.05

@@ -12,7 +12,6 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "silu": nn.SiLU,
     "gelu": nn.GELU,
-    "hardswish": nn.Hardswish,
 }
 
 
