@@ -104,13 +104,13 @@ def test_a_resumed_triage_repeats_no_work(radii):
             assert all(np.array_equal(a.adversarial.x, b.adversarial.x) for a, b in zip(reports, whole, strict=True))
 
 
-def test_where_shapes_are_dear_every_batch_is_full(monkeypatch):
+def test_where_shapes_are_dear_batches_have_few_sizes(monkeypatch):
     monkeypatch.setattr(Hardware, "takes_any_batch_size", False)
     classifier, x, y, exact = linear_problem(10, count=128)
     sizes = []
     model = Around(classifier.model, before=lambda x: sizes.append(len(x)) or x)
     assert triage(model, x, y, eps=0.015, batch_size=32).robust == pytest.approx(exact(0.015, "inf"))
-    assert set(sizes[10:]) == {32}  # The model is first tried on a few inputs.
+    assert {32} < set(sizes[10:]) <= {8, 16, 24, 32}  # The model is first tried on a few inputs.
 
 
 @pytest.mark.parametrize("attacks", ["triage", "pgd-10"])

@@ -55,7 +55,7 @@ class Network:
         self._speedups = Speedups()
         self._compiled: Callable[[Tensor], Any] | None = None
         self._batch_size = 1
-        self._frozen = self._evaluating = False
+        self._frozen = self._evaluating = self._whole_batch = False
         self._stochastic = True
         self.rescan()
 
@@ -216,8 +216,17 @@ class Network:
         self._stochastic = self.draws_random_numbers(x)
 
     def compile(self, batch_size: int) -> None:
-        """Send passes over whole batches through ``torch.compile``."""
+        """Send the passes of steps on batches of this size through ``torch.compile``."""
         self._compiled, self._batch_size = torch.compile(self.model, dynamic=False), batch_size
+
+    @contextmanager
+    def stepping(self, examples: int) -> Iterator[None]:
+        """A training step. Compiling a shape costs tens of seconds, which probes and a ragged batch would not repay."""
+        self._whole_batch = examples == self._batch_size
+        try:
+            yield
+        finally:
+            self._whole_batch = False
 
     def uncompile(self) -> None:
         self._compiled = None
@@ -229,8 +238,7 @@ class Network:
         for step in self.predict_steps if self._frozen else self.fit_steps:
             given = step(given)
         given = given.contiguous(memory_format=layout if given.ndim == 4 else torch.contiguous_format)
-        # Compiling a shape costs tens of seconds, which probes and an epoch's ragged last batch would not repay.
-        usual = not self._evaluating and len(x) % self._batch_size == 0
+        usual = self._whole_batch and not self._evaluating
         forward = self._compiled if usual and self._compiled is not None else self.model
         # The cast cache would outlive a CUDA graph capture with stale weights.
         with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype, cache_enabled=False):

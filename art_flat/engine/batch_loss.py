@@ -68,7 +68,8 @@ class BatchLoss:
             strength = strength * per_example(self.attacking[class_indices(y)], x)
         threat = self.threat.scaled(strength)
         step = Step(self.net, x, y, threat, strength, chosen, rows, task.variant, self._knobs, self.state, backward)
-        loss = perturbed_loss(task.method, step, task.awp) if task.awp else task.method.loss(step)
+        with self.net.stepping(len(x)):
+            loss = perturbed_loss(task.method, step, task.awp) if task.awp else task.method.loss(step)
         if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
             raise InputError(f"{type(task.method).__name__}.loss must return one number that depends on the weights.")
         return loss, step.metrics

@@ -83,8 +83,9 @@ class Hardware:
 
     def attack_batch_size(self, values: int) -> int:
         """For inputs of so many values: enough to fill a GPU; on a CPU, few enough that activations stay in cache."""
-        budget, least, most = (3_000_000, 64, 4096) if self.is_gpu else (400_000, 8, 2048)
-        return min(most, max(least, budget // values))
+        if self.is_gpu:
+            return 64 * min(64, max(1, 50_000 // values))
+        return min(2048, max(8, 400_000 // values))
 
     def keeps_resident(self, size: int) -> bool:
         """Whether data of so many bytes should move to the device once, and stay."""

@@ -12,6 +12,7 @@ A sweep is one triage. Each example is attacked at its own *level*, the largest 
 so it meets the dear outcome, holding out, only once.
 """
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -32,6 +33,11 @@ from art_flat.evaluation.progress import BROKEN, HELD, UNTRIED
 _KEY = "triage"
 _FLOAT32_RUNG = 2
 """Every lane that half precision's error could decide comes as far as this rung."""
+
+
+def _granule(bench: Bench) -> int:
+    """Where each batch size has its price, there are four. A quarter of a batch still keeps a GPU busy."""
+    return bench.round_size // math.gcd(bench.batch_size, 4)
 
 
 def triage_suite(name: str, task: Task) -> Suite:
@@ -66,7 +72,7 @@ class _Search:
         saved, key, clean = top.progress.unfinished, top.key(_KEY), top.data.margins
         lanes = Lanes(**saved[key]) if key in saved else Lanes.fresh(clean)
         saved[key], lanes.dilution = vars(lanes), len(self.benches) ** 0.5
-        multiple = 1 if top.judge.exact.hardware.takes_any_batch_size else top.round_size
+        multiple = 1 if top.judge.exact.hardware.takes_any_batch_size else _granule(top)
         lanes.resize(np.flatnonzero(standing), self._sizes[levels[standing]], clean)
         while len(lanes.queue) or lanes.plan(standing, multiple):
             chosen, auditing = lanes.queue[: top.round_size], lanes.rung == AUDIT
