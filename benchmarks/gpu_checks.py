@@ -49,15 +49,17 @@ def checks(data: str, out: Path) -> dict[str, Check]:
 
     # Those down to flat-paper take about twenty minutes, and settle the most.
     found = {"tests": Check("no failures", f"-m pytest -q -n 0 {tests}", 3)}
-    found |= fit("cifar10", "120 s of training, 80% clean", 3.5) | evaluate("cifar10", "50% robust", "triage")
-    for method in ("fgsm", "flat", "pgd"):
-        goal = "4× the faster torchattacks loop, and 1.5× its memory at most"
-        found |= script(f"speed-{method}", goal, 2, f"speed.py --methods {method} --epochs 1")
+    found |= fit("cifar10", "120 s of training, 80% clean and 50% robust", 3.5)
+    found |= script("speed", "4× the faster torchattacks loop, and 1.5× its memory at most", 3, "speed.py --epochs 1")
     found |= fit("collapse", "PGD accuracy near 0", 1, f"{wide} --guard none")
     found |= fit("collapse-guarded", "PGD accuracy of 25% or more", 2, wide)
     found |= fit("flat-paper", "81.5% clean and 47.5% PGD in under 240 s", 4)
     found |= evaluate("cifar10", "50% robust, and within 0.5 points of triage", "apgd")
+    loop = f"peer_loop.py --data {data} --bfloat16 1 --seconds 120 --out {runs}/peer.pt"
+    found |= script("peer", "120 s of training", 2.5, loop)
     found |= fit("cifar10-quick", "20 s of training, 77% clean", 1) | evaluate("cifar10-quick", "43.5% robust", "apgd")
+    entries = " ".join(f"{name}={runs}/{name}" for name in ("cifar10-quick", "cifar10", "peer.pt"))
+    found |= script("race", "the peer is behind", 1, f"race.py --data {data} --entries {entries} --out {runs}/race.png")
     found |= script("autoattack-speed", "2× as fast, within 0.3 points", 6, f"autoattack.py --run {runs}/cifar10")
     healthy = f"guard_cost.py --data {data} --model resnet18 --limit 50000 --eps 0.008"
     found |= script("guard-cost", "5% at most", 6, healthy)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import torch
-from common import arguments, header, row
+from common import DEVICE, arguments, header, row
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from peer_loop import MEAN, STD
@@ -26,7 +26,7 @@ def opened(path: Path) -> tuple[torch.nn.Module, float, float]:
     saved = torch.load(path, weights_only=True)
     model = Normalized(ARCHITECTURES[saved["model"]]((3, 32, 32), 10, **json.loads(saved["settings"])), MEAN, STD, 3)
     model.load_state_dict(saved["weights"])
-    return model, saved["epochs"], saved["seconds"]
+    return model.to(DEVICE), saved["epochs"], saved["seconds"]
 
 
 def main() -> None:

@@ -57,7 +57,8 @@ def measure(model: str, methods: list[str], contender: str, size: int, epochs: i
     make, batches = MODELS[model]
     found = []
     for method in methods:
-        x, y = random_data(size * (100 if GPU else max(1, batches // 3) if method == "pgd" else batches), SHAPE)
+        steps = 100 if GPU else batches
+        x, y = random_data(size * (max(1, steps // 3) if method == "pgd" else steps), SHAPE)
         net = make().to(DEVICE)
         optimizer = torch.optim.SGD(net.parameters(), 0.001, momentum=0.9)
         classifier = classifier_for(net, SHAPE, 10, bounds=(0.0, 1.0), optimizer=optimizer)

@@ -134,17 +134,18 @@ def test_flat_step_is_the_formula(check):
     assert record["loss"] == pytest.approx(loss, rel=1e-4)
 
 
-def test_flat_trades(check):
+@pytest.mark.parametrize(("share", "count"), [(1, 24), (0.25, 6)])
+def test_flat_trades(check, share, count):
     def formula(model, x, y):
         start = (x + noise(x) / 2).clamp(0, 1)
         end = ascend(model, x, y, start)
-        outputs = model(torch.cat([start, start + 0.4 * (end - start), end])).chunk(3)
-        first, inner, last = (cross_entropy(part, y, reduction="none") for part in outputs)
-        return (
-            first.mean() + 5 * kl(outputs[0], outputs[2]) + 2 * ((inner - 0.6 * first - 0.4 * last) / 0.4).relu().mean()
-        )
+        outputs = model(torch.cat([start, (start + 0.4 * (end - start))[:count], end])).split([24, count, 24])
+        first, inner, last = (cross_entropy(part, y[: len(part)], reduction="none") for part in outputs)
+        penalty = ((inner - 0.6 * first[:count] - 0.4 * last[:count]) / 0.4).relu().mean()
+        assert penalty > 0
+        return first.mean() + 5 * kl(outputs[0], outputs[2]) + 2 * penalty
 
-    check("flat-trades", formula, k=0.4)
+    check("flat-trades", formula, sharpened(), k=0.4, share=share)
 
 
 @pytest.mark.parametrize("after", [0, 0.5])

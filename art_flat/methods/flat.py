@@ -1,3 +1,4 @@
+import math
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, field_validator
@@ -55,11 +56,18 @@ class FLAT(Method):
         segment = self.along(step, step.x, step.attack())
         return segment.end_losses.mean() + segment.penalty
 
-    def along(self, step: Step, start: Tensor, end: Tensor) -> Segment:
-        k = step.knobs["k"]
-        outputs = step.net.joint(start, start.lerp(end, k), end)
-        at_start, inside, at_end = map(step.losses, outputs)
-        lpr = linear_perturbation_rate(at_start, inside, at_end, k)
-        step.observe(outputs[2], at_end, at_start)
+    def along(self, step: Step, start: Tensor, end: Tensor, share: float = 1.0) -> Segment:
+        """The penalty is taken on this share of the batch."""
+        count = math.ceil(share * len(end))
+        first, inner, last = step.net.joint(start, start[:count].lerp(end[:count], step.knobs["k"]), end)
+        at_start, at_end = step.losses(first), step.losses(last)
+        step.observe(last, at_end, at_start)
+        return Segment(first, at_start, last, at_end, self.penalty(step, first, inner, last))
+
+    def penalty(self, step: Step, first: Tensor, inner: Tensor, last: Tensor) -> Tensor:
+        """From the outputs at the three points, for as many of the batch's first examples as ``inner`` holds."""
+        count = len(inner)
+        at_start, inside, at_end = (step.net.loss(outputs[:count], step.y[:count]) for outputs in (first, inner, last))
+        lpr = linear_perturbation_rate(at_start, inside, at_end, step.knobs["k"])
         step.record("lpr", lpr)
-        return Segment(outputs[0], at_start, outputs[2], at_end, self.lam * (-lpr).relu().mean())
+        return self.lam * (-lpr).relu().mean()

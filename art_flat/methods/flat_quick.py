@@ -3,7 +3,7 @@ import math
 from torch import Tensor
 
 from art_flat.methods.base import AttackSpec, Clock, Plan, Step
-from art_flat.methods.flat import FLAT, linear_perturbation_rate
+from art_flat.methods.flat import FLAT
 from art_flat.settings.options import NonNegative, Positive, Share
 
 
@@ -44,9 +44,4 @@ class FLATQuick(FLAT):
         losses = step.losses(outputs)
         step.observe(outputs, losses, step.start.losses)
         loss = (losses * (-step.knobs["focus"] * losses.detach()).softmax(0)).sum()
-        if not nearer:
-            return loss
-        at_start, inside, at_end = (step.net.loss(part[:count], step.y[:count]) for part in (*nearer, outputs))
-        lpr = linear_perturbation_rate(at_start, inside, at_end, k)
-        step.record("lpr", lpr)
-        return loss + self.lam * (-lpr).relu().mean()
+        return loss + self.penalty(step, nearer[0], nearer[1], outputs) if nearer else loss
