@@ -11,6 +11,7 @@ from art_flat.core.precision import dtype_for
 from art_flat.interop.classifier import network_of
 from art_flat.methods import Method
 from art_flat.runtime.hardware import Hardware
+from art_flat.runtime.internals import KernelMode
 
 
 def wide():
@@ -49,6 +50,26 @@ def test_only_the_layers_work_in_bfloat16(digits, vector_units):
     assert others == {torch.float32} and flat_weights(model).dtype == torch.float32
     report = evaluate(wrap(model), digits[0][:8], digits[1][:8], eps=0.1, attacks=["fgsm"], checks=False, verbose=False)
     assert report.settings["precision"] == "bfloat16"
+
+
+@pytest.mark.parametrize("model", [wide, convnet])
+def test_repeated_passes_round_the_weights_once_and_give_the_same_bits(model):
+    class Roundings(KernelMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += func is torch.ops.aten._to_copy.default and args[0].shape == weight.shape
+            return func(*args, **(kwargs or {}))
+
+    net, x, y = network_of(wrap(model())), torch.rand(3, 1, 8, 8), torch.arange(3)
+    weight = next(net.parameters())
+    with net.running(net.fastest(x, torch.bfloat16)):
+        for _ in range(2):  # The second block must see the changed weights.
+            expected = slope(net, x, y).gradient
+            with net.repeating(), Roundings() as roundings:
+                assert all(torch.equal(slope(net, x, y).gradient, expected) for _ in range(3))
+            assert roundings.count == 1
+            weight.data.mul_(2)
 
 
 @pytest.mark.parametrize(("length", "plain"), [(16, True), (400, False)])

@@ -71,7 +71,7 @@ class GradientAttack(Attack):
         return self.forward(inputs, labels, start)
 
     def forward(self, inputs: Tensor, labels: Tensor, start: Tensor | None = None) -> Tensor:
-        with self.model.attacking():
+        with self.model.repeating() if self.steps > 1 else self.model.attacking():
             for _, following in self.walk(inputs, labels, start):
                 last = following
         return last

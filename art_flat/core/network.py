@@ -54,6 +54,7 @@ class Network:
         self.fit_steps, self.predict_steps = fit_steps, predict_steps
         self._speedups = Speedups()
         self._compiled: Callable[[Tensor], Any] | None = None
+        self._casts: speedups.KeptCasts | None = None
         self._batch_size = 1
         self._frozen = self._evaluating = self._whole_batch = False
         self._stochastic = True
@@ -168,6 +169,18 @@ class Network:
                 self._evaluating = False
 
     @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """As ``attacking``, for many passes between which the weights stay as they are."""
+        before = self._casts
+        if before is None and self.dtype != torch.float32:
+            self._casts = speedups.KeptCasts(self.dtype)
+        try:
+            with self.attacking():
+                yield
+        finally:
+            self._casts = before
+
+    @contextmanager
     def accelerated(self, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
         """For the block, run inputs like ``x`` in channels-last and ``dtype``; each only if the model bears it."""
         with self.running(self.fastest(x, dtype)):
@@ -240,8 +253,12 @@ class Network:
         given = given.contiguous(memory_format=layout if given.ndim == 4 else torch.contiguous_format)
         usual = self._whole_batch and not self._evaluating
         forward = self._compiled if usual and self._compiled is not None else self.model
-        # The cast cache would outlive a CUDA graph capture with stale weights.
-        with nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype, cache_enabled=False):
+        with ExitStack() as stack:
+            if dtype != torch.float32:
+                # Autocast's cache would outlive a CUDA graph capture with stale weights.
+                stack.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
+                if self._casts is not None and forward is self.model:
+                    stack.enter_context(self._casts)
             outputs = forward(given)
         logits = logits_of(outputs, len(x)).float()
         if self.loss.custom is None or isinstance(outputs, Tensor) or self._evaluating:

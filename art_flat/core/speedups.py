@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 SHORT_SEQUENCE = 300
 """Up to this length, whole attention matrices take less memory than half precision saves."""
+_PRODUCTS = (nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 class Speedups(NamedTuple):
@@ -40,6 +42,26 @@ def applied(speedups: Speedups, model: nn.Module, classes: int, *, weights_too: 
             undo.callback(allow, torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())
             allow(True)
         yield
+
+
+class KeptCasts(TorchFunctionMode):
+    """Autocast rounds each weight anew on every pass. Within this block that is done once, and kept for the next.
+
+    Autocast's own cache takes only weights that require a gradient.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self._casts: dict[Tensor, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        weight = args[1] if func in _PRODUCTS and len(args) > 1 else None
+        if isinstance(weight, nn.Parameter) and torch.is_autocast_enabled(weight.device.type):
+            if weight not in self._casts:
+                self._casts[weight] = weight.detach().to(self.dtype)
+            args = (args[0], self._casts[weight], *args[2:])
+        return func(*args, **(kwargs or {}))
 
 
 def _restride(weight: Tensor, stride: tuple[int, ...]) -> None:

@@ -42,6 +42,7 @@ def fast_copy(exact: Network, threat: Threat, x: Tensor, y: Tensor, dtype: torch
         fast = stack.enter_context(attackable(exact, threat, model))
         if model is not None:
             stack.enter_context(fast.accelerated(x, dtype))
+            stack.enter_context(fast.repeating())
         yield fast
 
 

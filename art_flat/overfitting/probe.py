@@ -136,7 +136,7 @@ def over_batches(
 ) -> list[T]:
     """Measure each batch of ``x``, in eval mode and on a random stream of its own."""
     spans = [slice(first, first + batch_size) for first in range(0, len(x), batch_size)]
-    with net.evaluating(), private_streams(seed, net.device), net.hardware.autotuning(False):
+    with net.evaluating(), net.repeating(), private_streams(seed, net.device), net.hardware.autotuning(False):
         return [
             measure(Probe(net, threat, torch.as_tensor(x[rows], device=net.device), y[rows].to(net.device), attacking))
             for rows in spans
