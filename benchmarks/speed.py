@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from art_flat import FastAdversarialTrainer
 from art_flat.interop.classifier import classifier_for
-from art_flat.models.architectures import mlp, resnet18
+from art_flat.models.architectures import mlp, resnet18, wide_resnet
 
 SHAPE, GPU = (3, 32, 32), DEVICE == "cuda"
 
@@ -46,8 +46,9 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "transformer": (Transformer, 2),
     "wide-mlp": (lambda: mlp(SHAPE, 10, width=2048), 12),
     "vgg11": (vgg, 2),
+    "wrn-16-4": (lambda: wide_resnet(SHAPE, 10, depth=16, widen=4), 1),
 }
-"""Each network, and how many batches make an epoch of FGSM on a CPU. Nothing was tuned on the last."""
+"""Each network, and how many batches make an epoch of FGSM on a CPU. Nothing was tuned on the last two."""
 
 
 def measure(model: str, methods: list[str], contender: str, size: int, epochs: int, threads: int) -> list[tuple]:
