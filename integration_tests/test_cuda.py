@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torchattacks
-from support import adam, cli, cli_json, close, convnet, flat_weights, sgd, trained, trainer_for, wrap
+from evaluation_support import linear_problem
+from support import adam, cli, cli_json, close, convnet, events, flat_weights, sgd, trained, trainer_for, wrap
+from test_guard import EPS
 
-from art_flat import Muon, evaluate
+from art_flat import AdversarialLoss, Muon, evaluate, sweep
 from art_flat.methods import METHODS, Method
+from art_flat.models.architectures import ARCHITECTURES
 from art_flat.runtime.capture import CudaRecorder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -87,6 +90,55 @@ def test_half_precision_evaluation_agrees_with_float32(digits):
     x, y = digits[0][:300], digits[1][:300]
     half, full = (evaluate(classifier, x, y, eps=0.1, attacks="autoattack", precision=p) for p in ("auto", "float32"))
     assert half.settings["precision"] == "float16" and half.robust == pytest.approx(full.robust, abs=0.007)
+
+
+@pytest.mark.parametrize("norm", ["inf", 2])
+def test_triage_and_its_sweep_match_the_closed_form(norm):
+    classifier, x, y, exact = linear_problem(10)
+    radii = [0.015 * step * (1 if norm == "inf" else 3) for step in (0.5, 1, 2)]
+    reports = sweep(classifier.model.cuda(), x, y, eps=radii, norm=norm, verbose=False)
+    assert [report.robust for report in reports] == pytest.approx([exact(eps, norm) for eps in radii])
+
+
+def test_the_guard_takes_over_between_graphs(digits, captures, caplog):
+    torch.manual_seed(0)
+    model = ARCHITECTURES["mlp"]((1, 8, 8), 10, width=96, depth=3).cuda()
+    classifier = wrap(model, lambda parameters: torch.optim.Adam(parameters, 5e-3), device_type="gpu")
+    trainer = trainer_for(classifier, "fgsm", eps=EPS, eps_ramp_epochs=4, guard="pgd")
+    trainer.fit(digits[0][:1400], digits[1][:1400], 64, 45)
+    assert "alarm" in events(trainer) and len(captures) > 2 and "eagerly" not in caplog.text
+    report = evaluate(classifier, digits[0][1400:], digits[1][1400:], eps=EPS, attacks="pgd-50", checks=False)
+    assert report.robust > 0.25
+
+
+@pytest.mark.parametrize("options", [{}, {"awp": 0.005}, {"augment": "crop+cutmix"}], ids=str)
+def test_dropout_is_captured_beside_a_loss_that_the_user_holds(digits, captures, caplog, options):
+    classifier = wrap(convnet(dropout=0.2).cuda(), adam, device_type="gpu")
+    held = classifier.model(torch.tensor(digits[0][:8]).cuda()).sum()
+    trained(classifier, *digits, epochs=4, **options)
+    assert held.requires_grad and captures and "eagerly" not in caplog.text
+    assert evaluate(classifier, *digits, eps=0.1, attacks="pgd").robust > 0.3
+
+
+def test_training_goes_on_after_a_capture_fails(digits, caplog):
+    class Uncapturable(Method):
+        def loss(self, step):
+            if torch.cuda.is_current_stream_capturing():
+                step.x.sum().item()
+            return step.train_on(step.attack(start=step.threat.random_start(step.x)))
+
+    close(*(trained(on_gpu(), *digits, Uncapturable(), cuda_graphs=graphs) for graphs in (True, False)), 2e-2)
+    assert caplog.text.count("runs eagerly") == 1
+
+
+def test_the_users_own_loop(digits):
+    model, (x, y) = convnet().cuda(), (torch.tensor(part).cuda() for part in digits)
+    adversarial, optimizer = AdversarialLoss(model, "flat", eps=0.1, total_steps=6 * 57), adam(model.parameters())
+    for rows in torch.arange(len(y)).split(32) * 6:
+        optimizer.zero_grad()
+        adversarial(x[rows], y[rows]).backward()
+        optimizer.step()
+    assert evaluate(model, *digits, eps=0.1).robust > 0.7
 
 
 def test_the_command_line():

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from evaluation_support import hardened, kinds, linear_problem, quiet
+from evaluation_support import Around, hardened, kinds, linear_problem, quiet
 from support import ROOT, convnet, same_state
 from torch import nn
 
 from art_flat import Caveat, InputError, Limits, sweep
 from art_flat.evaluation.attacks import ATTACKS, Stage, Suite
 from art_flat.evaluation.result import Report
-from art_flat.models.export import export
+from art_flat.models.export import export, load_exported
 
 
 def test_a_module_and_its_export_score_as_the_classifier_does():
@@ -25,6 +25,12 @@ def test_a_module_and_its_export_score_as_the_classifier_does():
         report = quiet(target, x, y, attacks="triage")
         assert (report.by_class, report.threat) == (expected.by_class, expected.threat)
     assert quiet(classifier.model, x, y, attacks="fgsm", clip_values=(-1, 2)).threat["bounds"] == [-1, 2]
+
+
+def test_an_export_that_makes_tensors_runs_on_another_device():
+    model = Around(convnet(), after=lambda logits: logits + torch.arange(10, device=logits.device))
+    export(model, (1, 8, 8), Path("model.pt2"))
+    assert load_exported("model.pt2", "meta")(torch.zeros(3, 1, 8, 8, device="meta")).shape == (3, 10)
 
 
 def test_a_module_in_training_is_left_as_it_was():

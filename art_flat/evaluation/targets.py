@@ -53,7 +53,7 @@ class Target:
 
 def target_of(model: Model, x: Examples, clip_values: Any) -> Target:
     if isinstance(model, str | Path):
-        model = load_exported(Path(model)).to(Hardware.named().device)
+        model = load_exported(Path(model), Hardware.named().device)
     if isinstance(model, nn.Module):
         return _plain_module(model, x, clip_values)
     net = adapter.network_of(model)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.export.passes import move_to_device_pass
 
 from art_flat.errors import InputError
 from art_flat.runtime.files import replacing
@@ -45,11 +46,12 @@ def export(model: nn.Module, shape: tuple[int, ...], path: Path, onnx_path: Path
         log.warning("%s was not written; model.pt has the weights. %s", path.name, str(error).partition("\n")[0])
 
 
-def load_exported(path: str | Path) -> nn.Module:
+def load_exported(path: str | Path, device: torch.device | str) -> nn.Module:
     """A ``model.pt2`` as a module. Its layers are fixed in eval mode, so asking for a mode changes nothing."""
     try:
         with _hushed():
-            module = torch.export.load(path).module()
+            # The graph names a device wherever the model made a tensor, and ``to`` would leave those behind.
+            module = move_to_device_pass(torch.export.load(path), device).module()
     except (RuntimeError, OSError, ValueError, KeyError, AssertionError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} cannot be opened as a model that torch.export saved: {error}") from error
     # torch gives the object a train and an eval of its own, which only raise.

@@ -150,9 +150,8 @@ def load(run_dir: str | Path, *, device: str = "auto", model: str | nn.Module | 
     path = Path(run_dir)
     path, name = (path.parent, path.name) if path.name in WEIGHT_FILES else (path, "model.pt")
     run = RunFolder.open(path)
-    metadata = run.metadata()
-    built = rebuild(run.path, run.config(), metadata, run.weights(name), model)
-    return metadata.classifier(built.eval(), Hardware.named(device).device.type)
+    metadata, kind = run.metadata(), Hardware.named(device).device.type
+    return metadata.classifier(rebuild(run.path, run.config(), metadata, run.weights(name), model, kind), kind)
 
 
 def same_question(first: Report, second: Report) -> bool:

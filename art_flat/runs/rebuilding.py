@@ -33,14 +33,14 @@ def blueprint_for(config: Config, metadata: Metadata, model: str | nn.Module | N
 
 
 def rebuild(
-    run: Path, config: Config, metadata: Metadata, state: State, model: str | nn.Module | None = None
+    run: Path, config: Config, metadata: Metadata, state: State, model: str | nn.Module | None, device: str
 ) -> nn.Module:
     """The model in eval mode. A run of a model object has no code to import, so its export stands in."""
     blueprint = blueprint_for(config, metadata, model)
     if blueprint.name == OBJECT and blueprint.given is None:
         if not (run / "model.pt2").exists():
             raise InputError(f"{run} began with a model object, and has no model.pt2. Pass the network as `model`.")
-        built = load_exported(run / "model.pt2")
+        built = load_exported(run / "model.pt2", device)
     else:
         with torch.random.fork_rng([]):
             built = blueprint.finish(blueprint.network(), metadata.mean, metadata.std)

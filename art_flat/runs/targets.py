@@ -53,7 +53,7 @@ def open_target(target: str, run: RunFolder | None, settings: Layer, objects: Ob
         return _from_run(run, Path(target), settings, objects, device)
     name = Path(target).name or type(objects.model).__name__
     if target.lower().endswith(".pt2"):
-        objects, target = replace(objects, model=load_exported(Path(target))), OBJECT
+        objects, target = replace(objects, model=load_exported(Path(target), device)), OBJECT
     elif objects.model is not None:
         target = OBJECT
     elif Path(target).is_file():
@@ -82,12 +82,11 @@ def _from_run(run: RunFolder, target: Path, settings: Layer, objects: Objects, d
     if "eps" in settings:
         metadata = metadata.model_copy(update={"eps": radius_for(config.eps, config, metadata)})
     if target.name == "model.pt2" and target.is_file():
-        model = load_exported(target)
+        model = load_exported(target, device)
     else:
         state = run.weights(target.name if target != run.path else "model.pt")
-        model = rebuild(
-            run.path, trained, metadata, state, settings.get("model") if objects.model is None else objects.model
-        )
+        given = settings.get("model") if objects.model is None else objects.model
+        model = rebuild(run.path, trained, metadata, state, given, device)
     same_source = config.data == trained.data
     test = held_out(config, metadata, run=run.path, same_source=same_source, objects=objects)
     caveats = [*(() if target.name == "best.pt" else run.caveats()), *threat_caveats(metadata.eps, metadata)]
