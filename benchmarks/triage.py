@@ -1,7 +1,7 @@
 """Triage beside pyautoattack, in one run and in processor seconds, on twelve small models.
 
---against pair: APGD-CE + APGD-T. --against standard: the whole suite. --against sweep: triage at ten radii, up to
-twice the model's own, beside triage at that one. A name that is no model of the twelve is read as a run folder.
+--against pair: APGD-CE + APGD-T. --against standard: the whole suite. --against sweep: one sweep of ten radii, up
+to twice the model's own, beside triage at each of them alone. A name that is no model of the twelve is read as a run folder.
 """
 
 import time
@@ -33,12 +33,31 @@ def peer(model: torch.nn.Module, x: np.ndarray, y: np.ndarray, eps: float, norm:
     return float((predicted.numpy() == y).mean())
 
 
+def beside_peer(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str, whole: bool) -> list[Any]:
+    ours, seconds = spent(partial(evaluate, classifier, x, y, eps=eps, norm=norm, attacks="triage", verbose=False))
+    robust, theirs = spent(partial(peer, classifier.model, x, y, eps, norm, whole))
+    figures = [f"{100 * value:.1f}" for value in (ours.clean, ours.robust, robust)]
+    return [*figures, seconds, theirs, theirs / seconds, " ".join(warning.kind for warning in ours.warnings)]
+
+
+def beside_singles(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str) -> list[Any]:
+    radii, settings = [eps * step / 5 for step in range(1, 11)], {"norm": norm, "verbose": False}
+    singles, costs = zip(*(spent(partial(evaluate, classifier, x, y, eps=r, **settings)) for r in radii), strict=True)
+    reports, seconds = spent(partial(sweep, classifier, x, y, eps=radii, **settings))
+    above = [100 * (report.robust - single.robust) for report, single in zip(reports, singles, strict=True)]
+    return [seconds, seconds / costs[4], seconds / max(costs), seconds / sum(costs), np.mean(above), max(above)]
+
+
 def main() -> None:
     options = arguments(
         __doc__, against="pair", models=list(SUBJECTS), examples=EXAMPLES, folder="runs/triage", cifar10="cifar10"
     )
-    other = "Sweep" if options.against == "sweep" else "pyautoattack"
-    header("Model", "Clean %", "Triage %", f"{other} %", "Triage s", f"{other} s", "Ratio", "Warnings")
+    if options.against == "sweep":
+        compare = beside_singles
+        header("Model", "Sweep s", "× own radius", "× dearest", "× all ten", "Mean points above", "Most above")
+    else:
+        compare = partial(beside_peer, whole=options.against == "standard")
+        header("Model", "Clean %", "Triage %", "pyautoattack %", "Triage s", "pyautoattack s", "Ratio", "Warnings")
     for index, name in enumerate(options.models):
         if name in SUBJECTS:
             classifier, x, y = trained(name, Path(options.folder), options.cifar10)
@@ -49,15 +68,7 @@ def main() -> None:
         if not index:
             # The first call in a process imports parts of torch.
             evaluate(classifier, x[:4], y[:4], eps=eps, norm=norm, attacks="fgsm", checks=False, verbose=False)
-        ours, seconds = spent(partial(evaluate, classifier, x, y, eps=eps, norm=norm, attacks="triage", verbose=False))
-        if options.against == "sweep":
-            radii = [eps * step / 5 for step in range(1, 11)]
-            reports, theirs = spent(partial(sweep, classifier, x, y, eps=radii, norm=norm, verbose=False))
-            robust = reports[4].robust
-        else:
-            robust, theirs = spent(partial(peer, classifier.model, x, y, eps, norm, options.against == "standard"))
-        figures = [f"{100 * value:.1f}" for value in (ours.clean, ours.robust, robust)]
-        row([name, *figures, seconds, theirs, theirs / seconds, " ".join(warning.kind for warning in ours.warnings)])
+        row([name, *compare(classifier, x, y, eps, norm)])
 
 
 if __name__ == "__main__":
