@@ -33,15 +33,17 @@ def peer(model: torch.nn.Module, x: np.ndarray, y: np.ndarray, eps: float, norm:
     return float((predicted.numpy() == y).mean())
 
 
-def beside_peer(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str, whole: bool) -> list[Any]:
-    ours, seconds = spent(partial(evaluate, classifier, x, y, eps=eps, norm=norm, attacks="triage", verbose=False))
+def beside_peer(
+    classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str, seed: int, whole: bool
+) -> list[Any]:
+    ours, seconds = spent(partial(evaluate, classifier, x, y, eps=eps, norm=norm, seed=seed, verbose=False))
     robust, theirs = spent(partial(peer, classifier.model, x, y, eps, norm, whole))
     figures = [f"{100 * value:.1f}" for value in (ours.clean, ours.robust, robust)]
     return [*figures, seconds, theirs, theirs / seconds, " ".join(warning.kind for warning in ours.warnings)]
 
 
-def beside_singles(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str) -> list[Any]:
-    radii, settings = [eps * step / 5 for step in range(1, 11)], {"norm": norm, "verbose": False}
+def beside_singles(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, norm: str, seed: int) -> list[Any]:
+    radii, settings = [eps * step / 5 for step in range(1, 11)], {"norm": norm, "seed": seed, "verbose": False}
     singles, costs = zip(*(spent(partial(evaluate, classifier, x, y, eps=r, **settings)) for r in radii), strict=True)
     reports, seconds = spent(partial(sweep, classifier, x, y, eps=radii, **settings))
     above = [100 * (report.robust - single.robust) for report, single in zip(reports, singles, strict=True)]
@@ -50,8 +52,9 @@ def beside_singles(classifier: Any, x: np.ndarray, y: np.ndarray, eps: float, no
 
 def main() -> None:
     options = arguments(
-        __doc__, against="pair", models=list(SUBJECTS), examples=EXAMPLES, folder="runs/triage", cifar10="cifar10"
-    )
+        __doc__, against="pair", models=list(SUBJECTS), examples=EXAMPLES, folder="runs/triage", cifar10="cifar10",
+        seed=0,
+    )  # fmt: skip
     if options.against == "sweep":
         compare = beside_singles
         header("Model", "Sweep s", "× own radius", "× dearest", "× all ten", "Mean points above", "Most above")
@@ -68,7 +71,7 @@ def main() -> None:
         if not index:
             # The first call in a process imports parts of torch.
             evaluate(classifier, x[:4], y[:4], eps=eps, norm=norm, attacks="fgsm", checks=False, verbose=False)
-        row([name, *compare(classifier, x, y, eps, norm)])
+        row([name, *compare(classifier, x, y, eps, norm, options.seed)])
 
 
 if __name__ == "__main__":
