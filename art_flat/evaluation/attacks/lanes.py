@@ -70,12 +70,15 @@ class Lanes:
         return cls(clean.copy(), gained, np.zeros(clean.shape, dtype=np.uint8), audited, size, first)
 
     def resize(self, rows: np.ndarray, sizes: np.ndarray, clean: np.ndarray) -> None:
-        """Set these examples' radii. Where that is a change, what was learnt at the old one no longer holds."""
+        """Set these examples' radii. A lane that was far from breaking at a larger one keeps its scout, to scale."""
         changed = self.size[rows] != sizes
-        rows = rows[changed]
-        self.size[rows], self.first[rows] = sizes[changed], np.where(self.gained[rows], self.best[rows].argmax(1), 0)
-        self.best[rows] = clean[rows].clip(-_LARGEST, _LARGEST)
-        self.gained[rows] = self.climbed[rows] = self.audited[rows] = 0
+        rows, sizes = rows[changed], sizes[changed]
+        start, best = clean[rows].clip(-_LARGEST, _LARGEST), self.best[rows]
+        first = np.where(self.gained[rows], best.argmax(1), 0)
+        far = (best < 0) & (self.climbed[rows] == 1) & (np.arange(best.shape[1]) != first[:, None])
+        share = sizes / np.maximum(sizes, self.size[rows])
+        self.best[rows], self.climbed[rows] = start + far * share[:, None] * (best.clip(start) - start), far
+        self.size[rows], self.first[rows], self.gained[rows], self.audited[rows] = sizes, first, 0, False
 
     def plan(self, standing: np.ndarray, multiple: int) -> bool:
         """Fill the queue with a multiple of so many lanes; False if the triage is over."""
@@ -100,7 +103,7 @@ class Lanes:
         (rows, rivals), margins = chosen.T, margins.clip(-_LARGEST, _LARGEST * broken[:, None])
         gains = (margins[np.arange(len(rows)), rivals] - self.best[rows, rivals]) / self._scale(rows)
         # An example's first scout sets its scale, and has nothing to be measured against.
-        np.add.at(self.gains[self.rung], np.searchsorted(_GAINS, gains[self.climbed[rows].any(1)]), 1)
+        np.add.at(self.gains[self.rung], np.searchsorted(_GAINS, gains[self._scouted(rows)]), 1)
         np.maximum.at(self.best, rows, margins)
         np.fmax.at(self.gained, rows, np.fmax.reduce(margins - clean.clip(-_LARGEST), axis=1))
         self.climbed[rows, rivals] = self.rung + 1
@@ -119,6 +122,9 @@ class Lanes:
         np.add.at(self.gains, (rungs, np.searchsorted(_GAINS, gaps.min(1))), 1)
         overlooked = self.climbed[rows].max(1) <= LADDER.index(max(LADDER))
         self.audit_due |= bool(overlooked.any() or 4 * self.audit_breaks >= self.audit_size)
+
+    def _scouted(self, rows: np.ndarray) -> np.ndarray:
+        return self.climbed[rows, self.first[rows]] > 0
 
     def _scale(self, rows: np.ndarray) -> np.ndarray:
         """An example on which little was gained may only have been unlucky, so the typical gain counts too."""
@@ -146,16 +152,17 @@ class Lanes:
         return self.widening * np.maximum.accumulate(reach[::-1])[::-1]
 
     def _next_search(self, rows: np.ndarray) -> tuple[int, np.ndarray] | None:
-        """The nearest lanes on the lowest rung that has any within its reach."""
+        """The nearest lanes on the lowest rung that has many within its reach, or else any."""
         climbed = self.climbed[rows]
-        new = ~climbed.any(1)
+        new = ~self._scouted(rows)
         if not self.typical_gain and not new.any():
             self.typical_gain = max(1e-12, float(np.median(self.gained[rows] / self.size[rows])))
         gaps = self._gaps(rows) if self.typical_gain else np.full(climbed.shape, np.inf)
         gaps[new] = np.inf
         gaps[new, self.first[rows[new]]] = -1
-        for rung, reach in enumerate(self._reach()):
-            within = (climbed == rung) & (gaps < reach)
+        waiting = [(climbed == rung) & (gaps < reach) for rung, reach in enumerate(self._reach())]
+        # A sweep keeps sending a few examples back to the first rung, where they can wait to fill a batch.
+        for rung, within in sorted(enumerate(waiting), key=lambda pair: pair[1].sum() <= _FEW):
             if within.sum() > _FEW:
                 # One lane of each example at a time, since a break spares its others.
                 within &= np.arange(gaps.shape[1]) == np.where(within, gaps, np.inf).argmin(1, keepdims=True)
