@@ -1,7 +1,8 @@
 """Triage beside pyautoattack, in one run and in processor seconds, on twelve small models.
 
 --against pair: APGD-CE + APGD-T. --against standard: the whole suite. --against sweep: one sweep of ten radii, up
-to twice the model's own, beside triage at each of them alone. A name that is no model of the twelve is read as a run folder.
+to twice the model's own, beside triage at each of them alone.
+A name that is no model of the twelve is read as a run folder.
 """
 
 import time
