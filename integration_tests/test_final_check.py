@@ -12,6 +12,7 @@ from art_flat.core.criterion import Criterion
 from art_flat.methods import FGSM
 from art_flat.overfitting import Reading, diagnose
 from art_flat.overfitting.pool import Pool
+from art_flat.settings.names import class_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::art_flat.RobustnessWarning")
 NAMES = ["normal", "refund", "fraud"]
@@ -106,6 +107,19 @@ def test_only_the_attacking_classes_are_attacked():
     assert moved == [[2]] and record["val_pgd"] == record["probes"][0]["pgd"] == 1 and not trainer.caveats
     with pytest.raises(InputError, match="Unknown class 'frauds'. Did you mean 'fraud'"):
         caveats(frozen([1.0, 1.0, 1.0]), x, y, attacking_classes="frauds")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "names", "places"),
+    [
+        ([" Card_Fraud", 0], ["honest", "card fraud"], [1, 0]),
+        (["a", "A"], ["A", "a"], [1, 0]),
+        (["1", 1], ["1", "2"], [0, 1]),
+        (["1"], None, [1]),
+    ],
+)
+def test_a_class_is_found_by_its_name_before_its_index(chosen, names, places):
+    assert class_numbers(chosen, names, 2) == places
 
 
 def test_classes_that_are_not_attacked_do_not_dilute_the_gap():

@@ -189,5 +189,5 @@ def test_a_submission_shares_only_what_was_meant(run, evaluated):
     for path in filter(Path.is_file, folder.rglob("*")):
         assert not any(str(local).encode() in path.read_bytes() for local in (Path.cwd().parent, evaluated.parent))
     assert "Two files in cats were skipped." in (folder / "evaluation.log").read_text()
-    assert r"\*Bold\* \[claims\](https://example.org) &lt;img src=x&gt;" in (folder / "issue.md").read_text()
+    assert r"\*Bold\* \[claims\](https\://example.org) \<img src=x\>" in (folder / "issue.md").read_text()
     assert json.loads((folder / "model_info/cifar10/Linf/A.json").read_text())["unreliable"]

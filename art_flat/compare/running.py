@@ -29,6 +29,7 @@ from art_flat.runs.result import Run
 from art_flat.runtime import processes
 from art_flat.runtime.files import sole_writer, write_text
 from art_flat.runtime.ownership import from_first_release, record, refuse_foreign
+from art_flat.runtime.plain import short_hash
 
 log = logging.getLogger("art_flat")
 
@@ -84,14 +85,14 @@ class _Job:
         deciding = {key: value for key, value in settings.items() if key not in ("data_dir", "seed")}
         files = [str(settings.get(key, "")) for key in ("data", "weights", "extra_data")]
         files += [str(settings.get(key, "")).rpartition(":")[0] for key in ("model", "method")]
-        stamp = _short_hash([deciding, [digest(Path(file)) for file in files if Path(file).is_absolute()]])
+        stamp = short_hash([deciding, [digest(Path(file)) for file in files if Path(file).is_absolute()]])
         slug = re.sub(r"[^a-z0-9.]+", "-", str(settings.get("method", "run")).rpartition(":")[2].lower())
         return cls(grid, row, settings, root / "cells" / f"{slug}-{stamp}-seed{seed}")
 
     @property
     def _saved(self) -> Path:
         asked = [self.grid.examples, {name: column.model_dump() for name, column in self.grid.columns.items()}]
-        return self.folder / f"cell-{_short_hash(asked)}.json"
+        return self.folder / f"cell-{short_hash(asked)}.json"
 
     def result(self) -> Cell | None:
         return Cell(**json.loads(self._saved.read_bytes())) if self._saved.exists() else None
@@ -120,7 +121,7 @@ class _Job:
                 eps=run.metadata.eps if eps is None else eps,
                 eps_label=as_typed(run.config.eps) if eps is None else None,
                 attacks=list(dict.fromkeys(c.attack for c in self.grid.columns.values() if c.eps == eps)),
-                checkpoint=self.folder / "evaluation-progress" / f"{_short_hash([eps, len(test.y)])}.npz",
+                checkpoint=self.folder / "evaluation-progress" / f"{short_hash([eps, len(test.y)])}.npz",
                 caveats=[*run.warnings, *run.test.caveats],
                 left_out=run.test.left_out,
                 **Evaluator(run.classifier, run.config, run.metadata, verbose).keywords,
@@ -150,14 +151,10 @@ def _adopt_older_tables(folder: Path) -> None:
             record(table, table)
 
 
-def _short_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:8]
-
-
 def _file_digest(path: Path) -> str:
     """An edited method or replaced data file makes a new cell. A folder is known by its files' names and sizes."""
     if path.is_dir():
-        return _short_hash(
+        return short_hash(
             sorted((str(f.relative_to(path)), f.stat().st_size) for f in path.rglob("[!.]*") if f.is_file())
         )
     if not path.is_file():

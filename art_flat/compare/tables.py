@@ -13,6 +13,7 @@ from art_flat.compare.grid import Grid, Row
 from art_flat.report.page import Section, write_page
 from art_flat.report.result_plots import plot_frontier, plot_tradeoff
 from art_flat.runtime.ownership import write_own_text
+from art_flat.runtime.plain import markdown_text
 
 FILES = ("results.md", "results.csv", "results.tex", "results.html")
 BALANCED = ("Balanced clean", "Balanced robust")
@@ -96,12 +97,12 @@ class Comparison:
         return [f"{entry['name']}: {warning}" for entry in self.summary() for warning in entry["warnings"]]
 
     def markdown(self) -> str:
-        rows = [list(map(_markdown_text, row)) for row in self.table()]
+        rows = [list(map(markdown_text, row)) for row in self.table()]
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
         notes = [self.caption(), *(f"Warning for {warning}" for warning in self.warnings())]
-        return "\n\n".join(["\n".join(lines), *map(_markdown_text, notes)]) + "\n"
+        return "\n\n".join(["\n".join(lines), *map(markdown_text, notes)]) + "\n"
 
     __repr__ = _repr_markdown_ = markdown
 
@@ -160,11 +161,6 @@ class Comparison:
     def _heading(self, name: str) -> str:
         adapted = any(name in cell.adapted for cells in self.cells.values() for cell in cells)
         return "Seconds/epoch" if name == "Seconds" else name + " (adapted)" * adapted
-
-
-def _markdown_text(text: str) -> str:
-    """Text on one line, with no character left that Markdown or its usual extensions would act on."""
-    return re.sub(r"([\\|<>*_`\[\]&~$]|(?<=\w)@|:(?=//)|(?<=www)\.)", r"\\\1", " ".join(text.split()))
 
 
 def _shown(mean: float | None, deviation: float | None, published: float | None) -> str:

@@ -105,17 +105,23 @@ class Network:
         best, predicted = self.scores(outputs.detach()).max(1)
         return (predicted == class_indices(y)) & ~best.isnan()
 
-    def trial(self, x: Tensor) -> Tensor:
-        """The model's outputs on a few inputs, checked for their form. Nothing in the model changes."""
+    @contextmanager
+    def trying(self, x: Tensor) -> Iterator[None]:
+        """For a first pass on inputs like ``x``, where a failure means that the model does not suit them."""
         try:
-            with self.evaluating(), torch.enable_grad(), private_streams(0, self.device):
-                outputs = self(x.clone().requires_grad_(self.loss.classes == 2))
+            with self.evaluating(), private_streams(0, self.device):
+                yield
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError) as error:
             raise InputError(
                 f"The model must turn float32 inputs of shape {tuple(x.shape)} into logits, but: {error}"
             ) from error
+
+    def trial(self, x: Tensor) -> Tensor:
+        """The model's outputs on a few inputs, checked for their form. Nothing in the model changes."""
+        with self.trying(x), torch.enable_grad():
+            outputs = self(x.clone().requires_grad_(self.loss.classes == 2))
         classes = self.loss.classes
         if outputs.shape[1] not in (classes, 1 if classes == 2 else classes):
             raise InputError(

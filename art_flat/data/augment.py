@@ -1,6 +1,5 @@
 """Image augmentation on whole batches, on the device."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from art_flat.core.criterion import probabilities
 from art_flat.core.threat import Threat
 from art_flat.errors import InputError
+from art_flat.runtime.plain import stable_repr
 from art_flat.settings.augment import augment_names
 from art_flat.settings.options import Options
 
@@ -90,7 +90,7 @@ class Augmentation:
         """Plain values that identify the transform."""
         if isinstance(self.transform, Augment):
             return self.transform.model_dump()
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(self.transform))
+        return stable_repr(self.transform)
 
     def __call__(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(self.transform, Augment):

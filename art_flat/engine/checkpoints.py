@@ -13,6 +13,7 @@ import torch
 from art_flat.engine.migrations import FORMAT, migrated
 from art_flat.errors import InputError, TrainingError
 from art_flat.runtime.files import replacing
+from art_flat.runtime.plain import mapped
 
 log = logging.getLogger("art_flat")
 
@@ -75,10 +76,4 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 def _loadable(value: Any) -> Any:
     """NumPy values, which schedulers often hold, would stop a weights-only load."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if type(value) is dict:
-        return {key: _loadable(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_loadable, value))
-    return value
+    return mapped(lambda item: item.tolist() if isinstance(item, np.generic | np.ndarray) else item, value)

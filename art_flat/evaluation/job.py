@@ -18,7 +18,7 @@ from art_flat.core.scale import radius_too_large, radius_too_small
 from art_flat.core.threat import Threat
 from art_flat.data.checks import Expected, as_pair
 from art_flat.data.examples import Examples, data_digest
-from art_flat.errors import Caveat, InputError, TrainingError, brief, refuse, unknown
+from art_flat.errors import Caveat, InputError, TrainingError, brief, refuse
 from art_flat.evaluation import adversarial, labels
 from art_flat.evaluation.attacks import Attacks, Suite, Task, suites_for
 from art_flat.evaluation.bench import Bench, Scored
@@ -33,6 +33,7 @@ from art_flat.evaluation.targets import Model, Target, target_of
 from art_flat.runtime import processes
 from art_flat.runtime.randomness import derive, private_streams, seed_all
 from art_flat.runtime.weights import state_digest
+from art_flat.settings.names import class_numbers
 
 
 class Request(NamedTuple):
@@ -74,7 +75,8 @@ def run_evaluation(
             "data": data_digest(x, y),
             "seed": options.seed,
         }
-        attacking = _attacking_classes(options.attacking_classes, options.class_names or [], target.classes)
+        chosen = set(class_numbers(options.attacking_classes or (), options.class_names, target.classes))
+        attacking = sorted(chosen) if 0 < len(chosen) < target.classes else None
         plans = []
         for request, threat in zip(requests, threats, strict=True):
             if request.adversarial is not None:
@@ -193,17 +195,3 @@ class _Job:
 def _scale_problems(threat: Threat, x: Examples, sample: torch.Tensor) -> Iterator[str]:
     yield from radius_too_large(threat, *x.extremes, share=1.001)
     yield from radius_too_small(threat, sample)
-
-
-def _attacking_classes(given: list[int | str] | None, names: list[str], classes: int) -> list[int] | None:
-    """Class indices in order, or None if all classes attack."""
-    if given is None:
-        return None
-    if not given:
-        raise InputError("`attacking_classes` is empty. Name at least one class, or leave it out.")
-    known: dict[int | str, int] = {key: index for index in range(classes) for key in (index, str(index))}
-    known |= {name: index for index, name in enumerate(names)}
-    choices = names or list(map(str, range(classes)))
-    refuse(unknown("class in `attacking_classes`", name, choices) for name in given if name not in known)
-    chosen = sorted({known[name] for name in given})
-    return None if len(chosen) == classes else chosen

@@ -1,12 +1,11 @@
 """Names for threat models, given as the plain values of ``Report.threat``."""
 
-import hashlib
-import json
 import re
 from typing import Any
 
 import numpy as np
 
+from art_flat.runtime.plain import short_hash
 from art_flat.settings.options import number
 
 _NUMBER_AND_UNIT = re.compile(r"(\d*\.?\d+(?:e-?\d+)?(?:/\d+)?)\s*\*?\s*(std|%)?", re.IGNORECASE)
@@ -25,7 +24,7 @@ def radius_text(threat: dict[str, Any], typed: str | None = None) -> str:
     if typed:
         return typed
     if isinstance(threat["eps"], list) or "restrictions" in threat:
-        return f"by feature, up to {np.max(threat['eps']):.4g} [{_short_hash(_directions(threat))}]"
+        return f"by feature, up to {np.max(threat['eps']):.4g} [{short_hash(_directions(threat), 4)}]"
     return eps_text(threat["eps"])
 
 
@@ -35,7 +34,7 @@ def threat_text(threat: dict[str, Any], typed: str | None = None) -> str:
     if bounds is None:
         parts.append("no bounds")
     elif any(isinstance(bound, list) for bound in bounds):
-        parts.append(f"bounds by feature [{_short_hash(bounds)}]")
+        parts.append(f"bounds by feature [{short_hash(bounds, 4)}]")
     elif bounds != [0, 1]:
         parts.append("bounds " + ":".join("" if bound is None else f"{bound:g}" for bound in bounds))
     if attacking := threat.get("attacking_classes"):
@@ -45,7 +44,7 @@ def threat_text(threat: dict[str, Any], typed: str | None = None) -> str:
 
 def family(threat: dict[str, Any]) -> str:
     """Equal for threat models that differ in size alone, so that each one lies within the larger ones."""
-    return _short_hash([threat["norm"], threat["bounds"], threat.get("attacking_classes"), _directions(threat)], 16)
+    return short_hash([threat["norm"], threat["bounds"], threat.get("attacking_classes"), _directions(threat)], 16)
 
 
 def typed_radius(threat: dict[str, Any], typed: str | None) -> tuple[float, str]:
@@ -62,7 +61,3 @@ def _directions(threat: dict[str, Any]) -> list[Any]:
     arrays = [shares, *threat.get("restrictions", {}).values()]
     # The factor keeps a round share such as 5/16 off a tie, which float32's error would break either way.
     return [[f"{value * 1.000123:.3g}" for value in np.ravel(array)] for array in arrays]
-
-
-def _short_hash(value: Any, digits: int = 4) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:digits]

@@ -8,16 +8,15 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from art_flat.core.criterion import Criterion
 from art_flat.core.network import Network
 from art_flat.data.examples import Examples
 from art_flat.errors import Caveat, InputError, brief, refuse
 from art_flat.evaluation.caveats import POSTPROCESSING
 from art_flat.interop import classifier as adapter
 from art_flat.interop.agreement import disagreements
+from art_flat.interop.modules import network_around
 from art_flat.models.export import load_exported
 from art_flat.runtime.hardware import Hardware
-from art_flat.runtime.weights import tensors_of
 
 Model: TypeAlias = PyTorchClassifier | nn.Module | str | Path
 
@@ -66,19 +65,10 @@ def _plain_module(model: nn.Module, x: Examples, bounds: Any) -> Target:
     """The module stays on its device. Its outputs on a few inputs tell how many classes there are."""
     if not len(x):
         raise InputError("There are no examples.")
-    device = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
     shape, (smallest, largest) = x.shape[1:], x.extremes
     if bounds is None and len(shape) == 3 and smallest.min() >= 0 and largest.max() <= 1:
         bounds = (0.0, 1.0)
     if bounds is not None and not (hasattr(bounds, "__len__") and len(bounds) == 2):
         raise InputError(f"`clip_values` must be a pair, the lowest and the highest input, not {brief(bounds)}.")
-    sample = torch.from_numpy(x[:2]).to(device)
-    probe = Network(model, Criterion(nn.CrossEntropyLoss(), 2, device), device)
-    try:
-        with probe.evaluating(), torch.no_grad():
-            outputs = probe(sample)
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-        raise InputError(f"The model must turn float32 inputs of shape {shape} into logits, but: {error}") from error
-    loss = nn.BCEWithLogitsLoss() if outputs.shape[1] == 1 else nn.CrossEntropyLoss()
-    net = Network(model, Criterion(loss, max(2, outputs.shape[1]), device), device)
+    net = network_around(model, torch.from_numpy(x[:2]))
     return Target(net, shape, bounds, channels_first=shape[0] <= shape[-1])

@@ -17,6 +17,7 @@ from art_flat.core.network import Network
 from art_flat.core.threat import Threat
 from art_flat.errors import InputError, refuse
 from art_flat.runtime.modes import modes_kept
+from art_flat.runtime.plain import stable_repr
 from art_flat.settings.options import NormName, norm_name
 
 Perturb = Callable[[Tensor, Tensor], Tensor]
@@ -32,7 +33,7 @@ def bind(attack: Attack | EvasionAttack, net: Network, threat: Threat) -> Pertur
 
 def describe(attack: object) -> str:
     """An attack and its settings, as text that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-f]+|verbose=(True|False), ", "", repr(attack))
+    return re.sub(r"verbose=(True|False), ", "", stable_repr(attack))
 
 
 def norm_of(attack: object) -> NormName | None:

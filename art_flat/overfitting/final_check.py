@@ -14,6 +14,7 @@ from art_flat.overfitting.diagnosis import Diagnosis, Reading
 from art_flat.overfitting.monitor import Monitor
 from art_flat.overfitting.probe import over_batches
 from art_flat.runtime.weights import swapped_in
+from art_flat.settings.names import listed
 
 _FIRST_LOOK = 256
 """Examples that are always attacked. The rest of the pool follows if they leave a doubt."""
@@ -103,11 +104,11 @@ def shortcomings(verdict: Diagnosis, monitor: Monitor, class_names: Sequence[str
         )
     if lost := _lost_classes(verdict.reading, monitor):
         names = [str(index) if class_names is None else repr(str(class_names[index])) for index in lost]
-        listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
         yield Caveat(
             "lost-class",
-            f"The returned model has lost {'class' if len(lost) == 1 else 'classes'} {listed}: even with no attack, it "
-            "gets almost none of those training examples right. Give them more weight in the loss, or lower `eps`.",
+            f"The returned model has lost {'class' if len(lost) == 1 else 'classes'} {listed(names, 10)}: even with no "
+            "attack, it gets almost none of those training examples right. Give them more weight in the loss, or "
+            "lower `eps`.",
         )
 
 

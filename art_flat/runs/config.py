@@ -50,6 +50,19 @@ class Config(options_from(RecipeKeywords)):  # type: ignore[misc]
     def _one_spelling(cls, choice: Any, others: ValidationInfo) -> str:
         return augment_text(choice, others.data.get("data"))
 
+    @property
+    def weights_path(self) -> Path | None:
+        """The file or folder of the starting weights, unless there are none or a library fetches them."""
+        return None if self.weights in (None, "pretrained") else Path(self.weights)
+
+    @property
+    def starting_run(self) -> Path | None:
+        """The folder of the run that made those weights, if one did."""
+        if (path := self.weights_path) is None:
+            return None
+        folder = path.parent if path.name in ("model.pt", "weights.pt", "best.pt") else path
+        return folder if (folder / "config.toml").is_file() and "found" in read_toml(folder / "config.toml") else None
+
     def as_recipe(self) -> Layer:
         """The settings as plain values. TOML has no null, so a guard that is off is named."""
         plain = self.model_dump(mode="json", exclude_none=True)
@@ -86,18 +99,12 @@ def requested(recipe: str | Path | None, keywords: Mapping[str, Any]) -> list[La
     # A format marks a recipe as complete, so no default recipe is laid under a shipped one.
     complete = {"format": FORMAT} if recipe and is_shipped(recipe) else {}
     layers = [complete | normalised(read_recipe(recipe)) if recipe else {}, normalised(keywords)]
-    weights = Config(**merged(*layers)).weights
-    return [*_model_behind(Path(weights)), *layers] if weights not in (None, "pretrained") else layers
+    run = Config(**merged(*layers)).starting_run
+    return layers if run is None else [*_model_behind(run), *layers]
 
 
-def _model_behind(weights: Path) -> list[Layer]:
+def _model_behind(run: Path) -> list[Layer]:
     """Weights from a run folder bring their architecture. A user's own code is imported only if named again."""
-    config = weights / "config.toml" if weights.is_dir() else weights.with_name("config.toml")
-    saved = (
-        read_toml(config)
-        if config.is_file() and (weights.is_dir() or weights.name in ("model.pt", "best.pt", "weights.pt"))
-        else {}
-    )
-    if "found" not in saved or not (saved["model"] in ARCHITECTURES or library_of(saved["model"])):
-        return []
-    return [{key: saved[key] for key in ("model", "model_settings")}]
+    saved = read_toml(run / "config.toml")
+    known = saved["model"] in ARCHITECTURES or library_of(saved["model"])
+    return [{key: saved[key] for key in ("model", "model_settings")}] if known else []

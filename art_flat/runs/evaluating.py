@@ -98,7 +98,7 @@ def evaluate_target(
         opened = processes.leader_first(lambda: open_target(str(target), run, given | first, objects))
         evaluator = Evaluator(opened.classifier, opened.config, opened.metadata, verbose)
         split, labels = opened.test.split.sample(examples), list(map(as_typed, radii or [opened.config.eps]))
-        resolved = [radius_for(radius, opened.config, opened.metadata) for radius in radii] or [opened.metadata.eps]
+        resolved = [radius_for(radius, opened.metadata) for radius in radii] or [opened.metadata.eps]
         progress = _progress_file(home, opened, [split.x.digest, resolved, seed])
         if restart and progress is not None:
             processes.on_leader(lambda: _discard(progress))

@@ -28,6 +28,7 @@ from art_flat.runtime.files import replacing, write_text
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.modes import plain_torch
 from art_flat.runtime.ownership import replacing_own
+from art_flat.runtime.plain import mapped
 from art_flat.settings.run import FORMAT
 
 WEIGHT_FILES = ("model.pt", "best.pt")
@@ -162,15 +163,8 @@ def same_question(first: Report, second: Report) -> bool:
 
 def to_json(value: Any, **layout: Any) -> str:
     """Strict JSON: NaN and infinity become null."""
-
-    def strict(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: strict(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [strict(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(strict(value), **layout)
+    finite = mapped(lambda item: None if isinstance(item, float) and not math.isfinite(item) else item, value)
+    return json.dumps(finite, **layout)
 
 
 def _parsed(text: str, path: Path) -> Any:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from art_flat.data.reading import Split
 from art_flat.errors import Caveat, InputError
 from art_flat.evaluation.result import Report
 from art_flat.report.outcome import leading_figures
-from art_flat.runs.claiming import holds_run
 from art_flat.runs.config import Config
 from art_flat.runs.optimizers import optimizer_for
 from art_flat.runtime.modes import modes_kept
@@ -34,8 +32,7 @@ _PEAK = {"adam": 7.0, "adamw": 7.0, "sgd": 0.5, "muon": 1.0}
 
 def unknown_training_data(config: Config) -> Iterator[Caveat]:
     """For data with no test split. Only a run of ours says which examples its weights have seen."""
-    file = None if config.weights in (None, "pretrained") else Path(config.weights)
-    if config.model == OBJECT or (file and not holds_run(file) and not holds_run(file.parent)):
+    if config.model == OBJECT or (config.weights_path and not config.starting_run):
         yield Caveat(
             "unknown-training-data",
             "The test examples were held out of this run, but the starting weights may have been trained on them. "

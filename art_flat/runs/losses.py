@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from art_flat.errors import InputError, refuse, unknown
+from art_flat.errors import InputError
 from art_flat.runs.config import Config
-from art_flat.settings.names import name_key
+from art_flat.settings.names import class_numbers
 
 _FEWEST = 5
 """A class with fewer examples is weighted as if it had this many, or one mislabelled row would rule the loss."""
@@ -32,15 +32,7 @@ def class_weights(choice: str | dict[str, float], classes: list[str], labels: np
     if isinstance(choice, dict):
         weights = np.full(len(classes), choice.get("*", 1.0))
         named = {name: weight for name, weight in choice.items() if name != "*"}
-        weights[class_numbers(list(named), classes)] = list(named.values())
+        weights[class_numbers(list(named), classes, len(classes))] = list(named.values())
     else:
         weights = 1 / np.bincount(labels, minlength=len(classes)).clip(_FEWEST)
     return torch.tensor(weights / weights[labels].mean(), dtype=torch.float32)
-
-
-def class_numbers(names: list[str], classes: list[str]) -> list[int]:
-    """Where these classes, given by name or else by index, are among the model's outputs."""
-    place = {str(index): index for index in range(len(classes))}
-    place |= {name_key(name): index for index, name in enumerate(classes)}
-    refuse(unknown("class", name, classes) for name in names if name_key(name) not in place)
-    return [classes.index(name) if name in classes else place[name_key(name)] for name in names]

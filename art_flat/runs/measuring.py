@@ -18,9 +18,9 @@ from art_flat.evaluation.result import Report
 from art_flat.report.geometry import EXAMPLE_ARRAYS, diagnostics
 from art_flat.report.outcome import SCALES, leading_figures
 from art_flat.runs.config import Config
-from art_flat.runs.losses import class_numbers
 from art_flat.runs.metadata import Metadata
 from art_flat.runtime.weights import is_small
+from art_flat.settings.names import class_numbers
 from art_flat.settings.radii import Limits
 
 FINAL_ATTACKS = ("fgsm", "pgd", *DEFAULT_ATTACKS)
@@ -113,7 +113,7 @@ def out_of(report: Report, test: HeldOut) -> Report:
 
 def attacking_numbers(config: Config, metadata: Metadata) -> list[int] | None:
     names = config.attacking_classes
-    return class_numbers(list(map(str, names)), metadata.classes) if names else None
+    return class_numbers(list(map(str, names)), metadata.classes, len(metadata.classes)) if names else None
 
 
 def may_show_examples(config: Config) -> bool:

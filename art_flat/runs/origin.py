@@ -6,13 +6,10 @@ from pathlib import Path
 from art_flat.errors import InputError
 from art_flat.models import hub
 from art_flat.models.names import is_hub_folder, library_of
-from art_flat.recipes import read_toml
 from art_flat.runs.config import Config
 from art_flat.runs.folder import RunFolder
 from art_flat.runs.metadata import Metadata
 from art_flat.settings.framing import Framing
-
-_RUN_WEIGHTS = ("model.pt", "weights.pt", "best.pt")
 
 
 @dataclass(frozen=True)
@@ -29,9 +26,9 @@ class Origin:
 
 
 def origin_of(config: Config) -> Origin:
-    path = None if config.weights in (None, "pretrained") else Path(config.weights)
-    if path is not None and (run := _run_behind(path)) is not None:
-        metadata = run.metadata()
+    path = config.weights_path
+    if path is not None and (folder := config.starting_run) is not None:
+        metadata = (run := RunFolder(folder)).metadata()
         normalisation = metadata.mean, metadata.std
         file = path / "model.pt" if path.is_dir() else path
         origin = Origin(file, None, run, metadata, metadata.classes, normalisation, metadata.framing)
@@ -44,13 +41,6 @@ def origin_of(config: Config) -> Origin:
     if (side := config.input_size) is None:
         return origin
     return replace(origin, framing=(origin.framing or Framing(resize=side, crop=(side, side))).for_side(side))
-
-
-def _run_behind(weights: Path) -> RunFolder | None:
-    folder = weights if weights.is_dir() else weights.parent
-    config = folder / "config.toml"
-    is_run = (weights.is_dir() or weights.name in _RUN_WEIGHTS) and config.is_file() and "found" in read_toml(config)
-    return RunFolder(folder) if is_run else None
 
 
 def _from_hub(config: Config, weights: Path | None) -> Origin:

@@ -80,7 +80,7 @@ def prepare_evaluation(config: Config, objects: Objects = NO_OBJECTS) -> Ready:
     return Ready(start.model.eval(), metadata, test)
 
 
-def radius_for(spec: Any, config: Config, metadata: Metadata) -> Radius:
+def radius_for(spec: Any, metadata: Metadata) -> Radius:
     """A radius as the user typed it, for this run's inputs."""
     return read_eps(spec, encoding_of(metadata), metadata.spread, len(metadata.shape))
 
@@ -109,7 +109,7 @@ def threat_caveats(radius: Radius, metadata: Metadata) -> Iterator[Caveat]:
 
 
 def _with_threat(config: Config, metadata: Metadata, x: Examples) -> Metadata:
-    radius = radius_for(config.eps, config, metadata)
+    radius = radius_for(config.eps, metadata)
     if isinstance(radius, Limits) and np.any(radius.whole):
         fractional = np.any([(chunk != chunk.round()).any(0).numpy() for chunk in map(x.decode, x.chunks())], axis=0)
         if len(columns := np.flatnonzero(fractional & radius.whole)):

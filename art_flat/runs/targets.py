@@ -80,7 +80,7 @@ def _from_run(run: RunFolder, target: Path, settings: Layer, objects: Objects, d
     if "bounds" in settings:
         metadata = metadata.model_copy(update={"bounds": bounds_for(config, metadata)})
     if "eps" in settings:
-        metadata = metadata.model_copy(update={"eps": radius_for(config.eps, config, metadata)})
+        metadata = metadata.model_copy(update={"eps": radius_for(config.eps, metadata)})
     if target.name == "model.pt2" and target.is_file():
         model = load_exported(target, device)
     else:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from art_flat.runtime.plain import mapped
+
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
@@ -26,13 +28,7 @@ def assign(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 def cloned(value: Any) -> Any:
     """A deep copy of nested lists and dicts, with tensors detached."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, list):
-        return [cloned(item) for item in value]
-    if isinstance(value, dict):
-        return {key: cloned(item) for key, item in value.items()}
-    return value
+    return mapped(lambda item: item.detach().clone() if isinstance(item, Tensor) else item, value)
 
 
 @contextmanager

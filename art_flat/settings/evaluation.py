@@ -7,16 +7,7 @@ from typing import Annotated, Any, TypedDict
 from pydantic import BeforeValidator, Field, InstanceOf, StrictBool
 
 from art_flat.settings.declaration import Setting, options_from
-from art_flat.settings.options import Count, Norm, Precision, Seed
-
-
-def _as_list(value: Any) -> Any:
-    """NumPy's and torch's arrays and numbers as Python's, and a single value as a list of one."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [value] if isinstance(value, str | int) else value
-
-
-_Listed = BeforeValidator(_as_list)
+from art_flat.settings.options import Classes, Count, Listed, Norm, Precision, Seed
 
 
 class EvaluationKeywords(TypedDict, total=False):
@@ -27,11 +18,10 @@ class EvaluationKeywords(TypedDict, total=False):
         Setting(None, "A plain module's lowest and highest input. By default 0 and 1 for images within those."),
     ]
     attacking_classes: Annotated[
-        list[int | str] | None,
-        _Listed,
+        Classes | None,
         Setting(None, "Attack only the examples of these classes, given by index or name. The rest are scored clean."),
     ]
-    class_names: Annotated[list[str] | None, _Listed, Setting(None, "The classes' names, in the order of the outputs.")]
+    class_names: Annotated[list[str] | None, Listed, Setting(None, "The classes' names, in the order of the outputs.")]
     adversarial: Annotated[
         StrictBool | Path,
         Setting(False, "True puts the adversarial examples in the report. Given an .npz file, it saves them too."),

@@ -33,6 +33,16 @@ def norm_name(norm: Any) -> NormName:
     raise InputError(unknown("norm", norm, ["inf", "2"]))
 
 
+def _as_list(value: Any) -> Any:
+    """From text with commas, a single value, or NumPy's and torch's arrays."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, int | float) else value
+
+
+Listed = BeforeValidator(_as_list)
+Classes = Annotated[list[int | str], Field(min_length=1), Listed]
 Number = Annotated[float, BeforeValidator(number), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]

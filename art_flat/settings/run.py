@@ -7,17 +7,11 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from art_flat.errors import InputError
 from art_flat.settings.declaration import Setting, declared
-from art_flat.settings.options import Count, NonNegative, Number, Positive, Share
+from art_flat.settings.options import Count, Listed, NonNegative, Number, Positive, Share
 from art_flat.settings.training import BatchSize, Epochs, FitKeywords, TrainerKeywords
 
 FORMAT = 2
 """The version of the run folder's layout."""
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _radius(eps: Any) -> Any:
@@ -37,9 +31,8 @@ def _class_weights(choice: Any) -> Any:
 
 
 _Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-_Listed = BeforeValidator(_as_list)
 _Name = Annotated[str, BeforeValidator(str)]
-_Names = Annotated[list[_Name], _Listed]
+_Names = Annotated[list[_Name], Listed]
 _Path = Annotated[str | Path, BeforeValidator(str)]
 _Fraction = Annotated[Number, Field(ge=0, lt=1)]
 _ClassWeights = Annotated[dict[str, Positive] | Literal["balanced", "none"], BeforeValidator(_class_weights)]
@@ -94,10 +87,10 @@ class ModelKeywords(TypedDict, total=False):
         Setting(None, "A state dict, a safetensors file or a run folder; or pretrained for a library's own.", "FILE"),
     ]
     mean: Annotated[
-        Annotated[list[Number], _Listed] | None, Setting(None, "What is subtracted from each channel or column.", "A,B")
+        Annotated[list[Number], Listed] | None, Setting(None, "What is subtracted from each channel or column.", "A,B")
     ]
     std: Annotated[
-        Annotated[list[Positive], _Listed] | None,
+        Annotated[list[Positive], Listed] | None,
         Setting(None, "What each is then divided by.", "A,B"),
     ]
     classes: Annotated[_Names | None, Setting(None, "The class names, in the order of the weights' outputs.", "A,B")]
@@ -171,7 +164,7 @@ class OptimizerKeywords(TypedDict, total=False):
     ]
     warmup: Annotated[_Fraction, Setting(0.15, "The share of the run for which the linear schedule rises.", "SHARE")]
     milestones: Annotated[
-        Annotated[list[Share], _Listed],
+        Annotated[list[Share], Listed],
         Setting([0.8, 0.9], "The shares of the run at which the step schedule divides the rate by 10.", "A,B"),
     ]
     cycle_epochs: Annotated[

@@ -7,18 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from art_flat.settings.declaration import Setting, options_from
 from art_flat.settings.guard import Guard, guard_from
-from art_flat.settings.options import Count, NonNegative, Norm, Number, Positive, Precision, Seed
+from art_flat.settings.options import Classes, Count, NonNegative, Norm, Number, Positive, Precision, Seed
 
 Interval = Literal["auto", "step", "epoch"]
 Epochs = Annotated[Count, Field(le=100_000)]
 BatchSize = Annotated[Count, Field(le=2**20)]
-
-
-def _as_classes(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [value] if isinstance(value, int) else value
 
 
 _Ratio = Annotated[Number, Field(gt=0, le=1)]
@@ -26,7 +19,6 @@ _Guard = Annotated[Guard | str | bool | None, BeforeValidator(guard_from)]
 _Decay = Annotated[
     Annotated[Number, Field(gt=0, lt=1)] | None, BeforeValidator(lambda ema: 0.999 if ema is True else ema or None)
 ]
-_Classes = Annotated[Annotated[list[int | str], Field(min_length=1)] | None, BeforeValidator(_as_classes)]
 
 
 _ClassNames = Annotated[
@@ -41,7 +33,8 @@ class LossKeywords(TypedDict, total=False):
     norm: Annotated[Norm, Setting("inf", "How a perturbation's size is measured: inf or 2.", "inf|2")]
     ratio: Annotated[_Ratio, Setting(1.0, "The share of each batch that is attacked.", "SHARE")]
     attacking_classes: Annotated[
-        _Classes, Setting(None, "The classes whose examples are attacked, by name or index; by default all.", "A,B")
+        Classes | None,
+        Setting(None, "The classes whose examples are attacked, by name or index; by default all.", "A,B"),
     ]
     guard: Annotated[
         _Guard, Setting(Guard(), "The answer to a collapse: pgd, flat, stop, switch, warn or none.", "POLICY")

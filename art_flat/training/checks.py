@@ -12,10 +12,11 @@ from art_flat.core.criterion import look_like_probabilities, margin
 from art_flat.core.network import Network
 from art_flat.core.scale import radius_too_large, radius_too_small
 from art_flat.core.threat import Threat
-from art_flat.errors import InputError, refuse, unknown
+from art_flat.errors import InputError
 from art_flat.methods import Method
 from art_flat.runtime.randomness import private_streams
 from art_flat.runtime.weights import swapped_in
+from art_flat.settings.names import class_numbers
 
 log = logging.getLogger("art_flat")
 
@@ -37,11 +38,7 @@ def attacking_mask(chosen: Sequence[int | str] | None, names: Sequence[str] | No
         raise InputError(f"`class_names` has {len(names)} names, but there are {classes} classes.")
     if chosen is None:
         return None
-    known: dict[int | str, int] = {key: index for index in range(classes) for key in (index, str(index))}
-    known |= {name: index for index, name in enumerate(names or ())}
-    choices = names or [str(index) for index in range(classes)]
-    refuse("`attacking_classes`: " + unknown("class", one, choices) for one in chosen if one not in known)
-    indices = {known[one] for one in chosen}
+    indices = class_numbers(chosen, names, classes)
     return torch.tensor([index in indices for index in range(classes)], device=net.device)
 
 

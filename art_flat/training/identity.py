@@ -1,6 +1,5 @@
 """Comparing a run's settings with those in its checkpoint, as plain values."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from art_flat.errors import brief
+from art_flat.runtime.plain import stable_repr
 
 
 def plain(value: Any) -> Any:
@@ -23,7 +23,7 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    return stable_repr(value)
 
 
 def defaults_of(settings: BaseModel | None) -> dict[str, Any]:

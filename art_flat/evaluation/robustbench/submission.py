@@ -1,6 +1,5 @@
 """The files of a RobustBench submission, and the check that RobustBench can load them."""
 
-import html
 import json
 import re
 import subprocess
@@ -21,6 +20,7 @@ from art_flat.evaluation.result import Report
 from art_flat.evaluation.robustbench.tracks import Track
 from art_flat.evaluation.robustbench.zoo import import_robustbench
 from art_flat.runtime.files import write_text
+from art_flat.runtime.plain import mapped, markdown_text
 from art_flat.settings.options import Options
 
 LOCAL_PATH = re.compile(r"""(?<![^\s'"(\[=,])(?:~?|[A-Za-z]:|\.\.?)[/\\]+(?:[^/\\'"\n,:;()]+[/\\]+)+""")
@@ -170,16 +170,10 @@ def module_name(name: str) -> str:
 
 
 def _markdown(text: str) -> str:
-    """One line that Markdown shows as it is written. A web address on its own stays a link."""
-    if re.fullmatch(r"https?://[^\s<>]+", text):
-        return f"<{text}>"
-    return re.sub(r"[\\`*_\[\]#!|~$]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+    """A web address on its own stays a link."""
+    return f"<{text}>" if re.fullmatch(r"https?://[^\s<>]+", text) else markdown_text(text)
 
 
 def _without_paths(value: Any) -> Any:
     """Plain values, with each path in their text cut down to the file's name."""
-    if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_paths(item) for item in value]
-    return LOCAL_PATH.sub("", value) if isinstance(value, str) else value
+    return mapped(lambda item: LOCAL_PATH.sub("", item) if isinstance(item, str) else item, value)
