@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_flat.core.criterion import look_like_probabilities
 from art_flat.core.network import Network
@@ -18,6 +17,7 @@ from art_flat.data.examples import Examples
 from art_flat.evaluation.judge import Judge
 from art_flat.evaluation.progress import BROKEN, Progress
 from art_flat.runtime import processes
+from art_flat.runtime.bars import progress_bar
 from art_flat.runtime.randomness import derive, seed_all
 
 _RIVALS = 20
@@ -135,9 +135,8 @@ class Bench:
 def running(name: str, benches: list[Bench]) -> Iterator[None]:
     """Give the last bench a progress bar for the block, and save the progress of all however the block ends."""
     layout, last = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]", benches[-1]
-    shown = last.verbose and processes.rank() == 0
     try:
-        with tqdm(desc=name, disable=not shown, bar_format=layout, leave=False, total=1) as last.bar:
+        with progress_bar(name, 1, last.verbose, bar_format=layout, leave=False) as last.bar:
             yield
     finally:
         for bench in benches:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_flat.core.network import Network
 from art_flat.core.precision import dtype_for, precision_name
@@ -38,6 +37,7 @@ from art_flat.overfitting.guard import Guardian, needs_guard
 from art_flat.overfitting.pool import pool_of
 from art_flat.overfitting.validation import validation_figures
 from art_flat.runtime import internals, processes
+from art_flat.runtime.bars import progress_bar
 from art_flat.runtime.files import sole_writer
 from art_flat.runtime.modes import modes_kept
 from art_flat.runtime.randomness import private_streams
@@ -175,8 +175,7 @@ class Training:
 
     def _session(self, losses: BatchLoss, updater: Updater, steps: int, stack: ExitStack) -> Session:
         options, epochs = self.options, self.fit.nb_epochs
-        shown = self.verbose and processes.rank() == 0
-        bar = tqdm(total=epochs * steps, desc="training", unit="step", disable=not shown, smoothing=0.05)
+        bar = progress_bar("training", epochs * steps, self.verbose, unit="step", smoothing=0.05)
         return Session(
             method=self.method,
             losses=losses,
