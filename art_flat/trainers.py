@@ -1,7 +1,7 @@
 """The ART face of art-flat."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 from art.attacks import EvasionAttack
@@ -33,8 +33,8 @@ from art_flat.settings.training import FitArguments, FitOptions, TrainerKeywords
 from art_flat.training.choosing import method_and_settings
 from art_flat.training.job import Outcome, Training
 
-Attacks: TypeAlias = EvasionAttack | Attack | Sequence[EvasionAttack | Attack]
-Inputs: TypeAlias = Array | Examples | Dataset | DataLoader | DataGenerator
+type Attacks = EvasionAttack | Attack | Sequence[EvasionAttack | Attack]
+type Inputs = Array | Examples | Dataset | DataLoader | DataGenerator
 
 
 class FastAdversarialTrainer(AdversarialTrainer):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +19,6 @@ from art_flat.data.checks import Expected, batch_pair, is_dataset
 from art_flat.data.examples import Examples, data_digest
 from art_flat.errors import InputError
 from art_flat.runtime.hardware import Hardware
-
-T = TypeVar("T")
 
 _SAMPLE = 512
 
@@ -93,7 +91,7 @@ class ArraySource(Source):
         self.steps = len(self.spans)
         self.extremes = x.extremes
         rows = np.random.default_rng(0).choice(len(x), min(len(x), _SAMPLE), replace=False)
-        self.sample = torch.from_numpy(x[rows]).to(layout.device), y[rows].to(layout.device)
+        self.sample = torch.from_numpy(x[rows]).to(layout.device), y[torch.from_numpy(rows)].to(layout.device)
         self.resident = self._upload() if layout.hardware.keeps_resident(x.stored_bytes) else None
 
     def identity(self) -> str:
@@ -248,7 +246,7 @@ def _on_host(item: Any) -> bool:
     return all(map(_on_host, parts))
 
 
-def prefetched(read: Callable[[Any], T], requests: Iterable[Any], depth: int = 3) -> Generator[T, None, None]:
+def prefetched[T](read: Callable[[Any], T], requests: Iterable[Any], depth: int = 3) -> Generator[T, None, None]:
     """The result of each request, read a few ahead on another thread."""
     with ThreadPoolExecutor(1) as reader:
         jobs = (reader.submit(read, request) for request in requests)

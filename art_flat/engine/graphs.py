@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from art_flat.runtime.weights import assign, cloned
 
 log = logging.getLogger("art_flat")
 
-T = TypeVar("T", bound=tuple[Any, ...])
 _WARM_UPS = 3
 _MOST_GRAPHS = 16
 _ALIKE, _NOISIEST = 0.01, 0.3
@@ -37,7 +36,7 @@ class _Moment(NamedTuple):
     streams: list[Tensor]
 
 
-class Graphs(Generic[T]):
+class Graphs[T: tuple[Any, ...]]:
     """Runs ``work(x, y)`` eagerly for its first few calls with a key and shape, and from a graph after that.
 
     No graph is trusted until it has repeated an eager step. Graphs share their memory, so a result holds only until

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from art.estimators.classification import PyTorchClassifier
@@ -18,7 +18,7 @@ from art_flat.interop.modules import network_around
 from art_flat.models.export import load_exported
 from art_flat.runtime.hardware import Hardware
 
-Model: TypeAlias = PyTorchClassifier | nn.Module | str | Path
+type Model = PyTorchClassifier | nn.Module | str | Path
 
 
 @dataclass(frozen=True)

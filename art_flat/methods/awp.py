@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from art_flat.errors import InputError
 from art_flat.methods.base import Method, Step
 from art_flat.runtime.holder import Holder
 
-T = TypeVar("T")
 FLOAT16_LIFT = 256.0
 """Keeps a weight gradient that no gradient scaler sees from underflowing."""
 
@@ -30,7 +29,7 @@ class _Tape:
     def rewind(self) -> None:
         self._replay = iter(self._results)
 
-    def once(self, compute: Callable[[], T]) -> T:
+    def once[T](self, compute: Callable[[], T]) -> T:
         if self._replay is not None:
             return next(self._replay)
         if self._busy:  # Within something that will not run again.
@@ -56,7 +55,7 @@ class _TapedStep(Step):
         return adversarial
 
 
-def once(step: Step, compute: Callable[[], T]) -> T:
+def once[T](step: Step, compute: Callable[[], T]) -> T:
     """Run an attack that does not go through ``step.attack``, so that AWP does not run it a second time."""
     return step.threat.tape.once(compute) if isinstance(step.threat, _TapedThreat) else compute()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from art_flat.methods.gradalign import cosine
 from art_flat.overfitting.diagnosis import Reading
 from art_flat.runtime.randomness import private_streams
 
-T = TypeVar("T")
 PGD_STEPS = 10
 _PGD_STEP_SIZE = 0.25
 
@@ -123,7 +121,7 @@ class Probe:
         )
 
 
-def over_batches(
+def over_batches[T](
     measure: Callable[[Probe], T],
     net: Network,
     threat: Threat,

@@ -7,7 +7,7 @@ the random streams as they were. Equations are those of the FLAT paper.
 from collections.abc import Callable
 from functools import reduce
 from operator import add
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from art_flat.overfitting.diagnosis import Reading
 from art_flat.overfitting.probe import Probe, over_batches
 from art_flat.runtime.modes import plain_torch
 from art_flat.settings.arguments import Array, NormChoice, Radius
-
-T = TypeVar("T")
 
 
 def lpr(
@@ -94,7 +92,7 @@ def loss_surface(
 
 
 @plain_torch()
-def measure(
+def measure[T](
     what: Callable[[Probe], T], classifier: PyTorchClassifier, x: Array, y: Array, eps: Radius, norm: NormChoice
 ) -> list[T]:
     """Check the inputs, then apply ``what`` to a probe of each batch."""

@@ -29,11 +29,12 @@ def validation_figures(
         return torch.stack([net.loss(outputs, probe.y), net.correct(outputs, probe.y)], dim=1)
 
     some, rest = map(np.sort, np.split(np.random.default_rng(0).permutation(len(x)), [SIZE]))
-    found = over_batches(attacked, net, threat, x.subset(some), y[some], batch_size=batch_size, attacking=attacking)
+    y_some, y_rest = y[torch.from_numpy(some)], y[torch.from_numpy(rest)]
+    found = over_batches(attacked, net, threat, x.subset(some), y_some, batch_size=batch_size, attacking=attacking)
     reading = reduce(add, (reading for reading, _ in found))
     lpr, fosc = torch.cat([signals for _, signals in found]).mean(0).tolist()
     totals = np.array([reading.loss, reading.clean]) * len(some)
-    for part in over_batches(plain, net, threat, x.subset(rest), y[rest], batch_size=batch_size):
+    for part in over_batches(plain, net, threat, x.subset(rest), y_rest, batch_size=batch_size):
         totals += part.sum(0).tolist()
     loss, clean = (totals / len(x)).tolist()
     figures = {"loss": loss, "clean": clean, "fgsm": reading.fgsm, "pgd": reading.pgd, "lpr": lpr, "fosc": fosc}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationInfo, field_validator
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch.utils.data import DataLoader, Dataset
 
-_Split: TypeAlias = "tuple[ArrayLike, ArrayLike] | Dataset | DataLoader | DataFrame"
-InMemory: TypeAlias = "_Split | Mapping[str, _Split]"
+type _Split = tuple[ArrayLike, ArrayLike] | Dataset | DataLoader | DataFrame
+type InMemory = _Split | Mapping[str, _Split]
 """Data that is passed as objects."""
 Layer = dict[str, Any]
 """Some settings from one place. Of several layers, later ones win."""

@@ -4,14 +4,11 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 
 from art_flat.runtime.hardware import Hardware
 from art_flat.runtime.randomness import host_state
-
-T = TypeVar("T")
 
 
 class CudaRecorder:
@@ -20,7 +17,7 @@ class CudaRecorder:
         self.stream = torch.cuda.Stream(device)
         self.pool = torch.cuda.graph_pool_handle()
 
-    def warm_up(self, work: Callable[[], T], *, inspect: bool) -> tuple[T, str | None]:
+    def warm_up[T](self, work: Callable[[], T], *, inspect: bool) -> tuple[T, str | None]:
         """Do the work for real on the capture stream. With ``inspect``, also report what would break a capture."""
         main = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(main)
@@ -37,7 +34,7 @@ class CudaRecorder:
             return result, "it moves values between the GPU and the host"
         return result, "it draws random numbers on the host" if inspect and host_state() != streams else None
 
-    def capture(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+    def capture[T](self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         """Record the work without doing it. Each replay then refills the tensors in the result."""
         graph = torch.cuda.CUDAGraph()
         # The outer context restores the stream even if a failed capture does not. The mode lets a prefetch thread work.

@@ -1,11 +1,8 @@
 """Passing any computation off as one forward pass of a model."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import nn
-
-T = TypeVar("T")
 
 
 class Holder(nn.Module):
@@ -19,5 +16,5 @@ class Holder(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, compute: Callable[[], T]) -> T:
+    def forward[T](self, compute: Callable[[], T]) -> T:
         return compute()

@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from torch import Tensor
 from art_flat.errors import InputError, TrainingError
 from art_flat.runtime.hardware import Hardware, local_gpu
 
-T = TypeVar("T")
 _PATIENCE = timedelta(hours=24)
 """The others wait while the first process downloads or validates. If it dies, torchrun ends them all."""
 
@@ -37,7 +36,7 @@ def rank() -> int:
     return dist.get_rank() if world() > 1 else 0
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Every process's value, by rank."""
     if world() == 1:
         return [value]
@@ -46,11 +45,11 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def from_leader(value: T) -> T:
+def from_leader[T](value: T) -> T:
     return gathered(value)[0]
 
 
-def on_leader(action: Callable[[], T]) -> T:
+def on_leader[T](action: Callable[[], T]) -> T:
     """Run an action in the first process alone. All get its result, or its error, so that none is left waiting."""
     if world() == 1:
         return action()
@@ -66,7 +65,7 @@ def on_leader(action: Callable[[], T]) -> T:
     return outcome
 
 
-def leader_first(action: Callable[[], T]) -> T:
+def leader_first[T](action: Callable[[], T]) -> T:
     """Run an action in every process, the first one ahead: it downloads what the others then find."""
     results: list[T] = []
     on_leader(lambda: results.append(action()))

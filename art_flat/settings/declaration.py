@@ -6,13 +6,11 @@ The keyword in a function's signature, its check, the recipe key, the flag and t
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from pydantic import Field, create_model
 
 from art_flat.settings.options import Options
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def options_from(keywords: type) -> Any:
     return create_model(keywords.__name__, __base__=Options, **fields)
 
 
-def spelt_out(function: F) -> F:
+def spelt_out[F: Callable[..., Any]](function: F) -> F:
     """Show each keyword of ``**settings: Unpack[...]`` in the function's signature and docstring, as ``help`` does."""
     signature = inspect.signature(function)
     *named, rest = signature.parameters.values()

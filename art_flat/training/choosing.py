@@ -1,17 +1,17 @@
 """Telling a method's settings from a trainer's, where both are given as keywords."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from art_flat.errors import refuse, unknown
 from art_flat.methods import METHODS, Method, method_named
 from art_flat.runtime.plugins import import_object
 from art_flat.settings.options import Options
 
-S = TypeVar("S", bound=Options)
 
-
-def method_and_settings(choice: str | Method, keywords: Mapping[str, Any], kind: type[S]) -> tuple[Method, S]:
+def method_and_settings[S: Options](
+    choice: str | Method, keywords: Mapping[str, Any], kind: type[S]
+) -> tuple[Method, S]:
     """A keyword that ``kind`` does not know belongs to the method, if that is given by name."""
     if isinstance(choice, Method):
         return choice, kind(**keywords)

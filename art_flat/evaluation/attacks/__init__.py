@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from art.attacks import EvasionAttack
 from torchattacks.attack import Attack
@@ -16,7 +15,7 @@ from art_flat.evaluation.attacks.triage import triage_suite
 
 __all__ = ["ATTACKS", "Attacks", "Stage", "Suite", "Task", "check_name", "suites_for"]
 
-Attacks: TypeAlias = str | Attack | EvasionAttack | Sequence[str | Attack | EvasionAttack]
+type Attacks = str | Attack | EvasionAttack | Sequence[str | Attack | EvasionAttack]
 
 ATTACKS: dict[str, Builder] = {
     "triage": triage_suite,
