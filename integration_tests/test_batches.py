@@ -1,5 +1,7 @@
 """What goes into a batch: dicts, extra data and augmentation."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +50,17 @@ def test_no_workers_are_forked_for_tensors_on_a_device(monkeypatch):
     for device in ("cpu", "meta"):
         source_for(Records(torch.zeros(4, 1, 8, 8, device=device), [0] * 4, "xy"), None, 2, EXPECTED, Layout(CPU))
     assert asked == [2, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Workers are used only where forking is safe.")
+def test_workers_read_a_dataset_that_cannot_be_pickled(digits, monkeypatch):
+    class Local(Records):
+        pass
+
+    data = Local(digits[0][:64], digits[1][:64], "xy")
+    alone = trained(wrap(convnet()), data, None, "fgsm")
+    monkeypatch.setattr(Hardware, "loader_workers", lambda *_: 1)
+    assert torch.equal(trained(wrap(convnet()), data, None, "fgsm"), alone)
 
 
 @pytest.mark.parametrize(("share", "world"), [(0.7, 1), (0.25, 2), (0.01, 1)])

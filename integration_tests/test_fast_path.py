@@ -182,6 +182,18 @@ def test_a_model_that_uses_view_trains_without_channels_last(few):
     close(trained(wrap(model), *few), trained(wrap(convnet()), *few), 1e-4)
 
 
+@pytest.mark.parametrize(("channels", "channels_last"), [(4, False), (12, False), (16, True)])
+def test_a_narrow_strided_shortcut_gets_its_true_gradient(channels, channels_last):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.Flatten(), nn.Linear(512, 10))
+    x = torch.rand(32, channels, 16, 16)
+    (expected,) = torch.autograd.grad(model(x).square().mean(), model[0].weight)
+    net = network_of(wrap(model, input_shape=x.shape[1:]))
+    assert (net.fastest(x, torch.float32).layout == torch.channels_last) == channels_last
+    with net.accelerated(x, torch.float32):
+        close(torch.autograd.grad(net(x).square().mean(), model[0].weight)[0], expected)
+
+
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_compiled_model_trains_the_same(few, monkeypatch, precision):
     compile_, graphs = torch.compile, []

@@ -54,7 +54,7 @@ def test_steps(exact, layout):
 
 
 def test_a_step_launches_few_kernels():
-    model = resnet18((3, 32, 32), 10, width=4).to(memory_format=torch.channels_last)
+    model = resnet18((3, 32, 32), 10, width=16).to(memory_format=torch.channels_last)
     optimizer = Muon(model.parameters())
     model(torch.rand(2, 3, 8, 8)).sum().backward()
     optimizer.step()

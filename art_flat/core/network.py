@@ -199,7 +199,8 @@ class Network:
     def fastest(self, x: Tensor, dtype: torch.dtype) -> Speedups:
         """Try each speed-up on inputs like ``x``, and return those that the model bears."""
         found = Speedups()
-        if x.ndim == 4 and any(isinstance(layer, nn.Conv2d) for layer in self.modules):
+        convolutions = [layer for layer in self.modules if isinstance(layer, nn.Conv2d)]
+        if x.ndim == 4 and convolutions and all(map(self.hardware.trains_channels_last, convolutions)):
             if self._works_with(tried := found._replace(layout=torch.channels_last), x):
                 found = tried
             else:

@@ -202,7 +202,10 @@ def source_for(x: Any, y: Any, batch_size: int, expected: Expected, layout: Layo
     if is_dataset(x):
         workers = 0 if isinstance(x, IterableDataset) else layout.hardware.loader_workers(layout.world)
         workers = workers if workers and _on_host(x[0]) else 0
-        x = DataLoader(x, batch_size, shuffle=shuffle and not isinstance(x, IterableDataset), num_workers=workers)
+        shuffled = shuffle and not isinstance(x, IterableDataset)
+        x = DataLoader(
+            x, batch_size, shuffled, num_workers=workers, multiprocessing_context="fork" if workers else None
+        )
     return _loader_source(x, expected, layout)
 
 

@@ -1,14 +1,14 @@
 """What the device at hand can do. No other module asks which kind it is."""
 
-import multiprocessing
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from art_flat.errors import InputError
 from art_flat.runtime import internals
@@ -81,6 +81,14 @@ class Hardware:
         own = [torch.cuda.default_generators[self.device.index or 0]] if self.is_gpu else []
         return [torch.default_generator, *own]
 
+    def trains_channels_last(self, layer: nn.Conv2d) -> bool:
+        """On a CPU, a strided 1×1 convolution with fewer input channels than a vector holds (8 or 16) does not.
+
+        Its weights get wrong gradients, or the process crashes: https://github.com/uxlfoundation/oneDNN/issues/6035.
+        """
+        narrow = layer.in_channels // layer.groups < 16
+        return self.is_gpu or not (narrow and max(layer.kernel_size) == 1 and max(layer.stride) > 1)
+
     def attack_batch_size(self, values: int) -> int:
         """For inputs of so many values: enough to fill a GPU; on a CPU, few enough that activations stay in cache."""
         if self.is_gpu:
@@ -93,8 +101,7 @@ class Hardware:
 
     def loader_workers(self, processes: int) -> int:
         """Workers would only take cores from a CPU run; and unless forked, they would rerun the user's script."""
-        forks = multiprocessing.get_all_start_methods()[0] == "fork"
-        return min(8, (os.cpu_count() or 1) // processes) if self.is_gpu and forks else 0
+        return min(8, (os.cpu_count() or 1) // processes) if self.is_gpu and sys.platform == "linux" else 0
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """A host tensor in the memory from which it reaches the device without blocking."""
