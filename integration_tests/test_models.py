@@ -1,5 +1,6 @@
 """Named and own models, fine-tuning and export."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,7 @@ np.savez("out.npz", whole=model(torch.from_numpy(x)).detach(), one=model(torch.f
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="onnxruntime has no build for this Python.")
 def test_an_own_model_exports_and_runs_without_art_flat(digits):
     Path("mine.py").write_text("from support import convnet\n\ndef make():\n    return convnet(outputs=1000)\n")
     cli("fit", "--model", "mine.py:make", "--norm", 2, "--eps", 0.3, "--epochs", 3, "--onnx", "--out", "run")

@@ -58,9 +58,10 @@ def fit_new_head(model: nn.Module, train: Split, outputs: int, *, balanced: bool
         return False
     centre, spread = features.mean(0) * (head.bias is not None), features.std() + 1e-12
     # A strong penalty keeps the logits small, which adversarial training would otherwise spend its first epochs on.
+    # It is set through the examples' weights, because its own keyword differs between releases of scikit-learn.
     regression = LogisticRegression(
-        C=0.02, fit_intercept=head.bias is not None, class_weight="balanced" if balanced else None, max_iter=200
-    ).fit((features - centre) / spread, y)
+        fit_intercept=head.bias is not None, class_weight="balanced" if balanced else None, max_iter=200
+    ).fit((features - centre) / spread, y, sample_weight=np.full(len(y), 0.02))
     weight = regression.coef_ / spread
     layer = np.column_stack([weight, regression.intercept_ - weight @ centre])
     if outputs > 1:
