@@ -206,4 +206,4 @@ def main() -> None:
     try:
         app(prog_name="art-flat")
     finally:
-        gc.freeze()  # Or Python would search all that the job has made for garbage on its way out.
+        gc.unfreeze()  # Or extensions such as triton's would report their frozen objects as leaks on the way out.

@@ -9,7 +9,7 @@ from art_flat_cli.memory import keep_freed_memory
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Keep the libraries out of every later garbage collection, the slow one at exit included."""
+    """Keep the libraries out of the job's garbage collections."""
     keep_freed_memory()
     gc.disable()
     try:

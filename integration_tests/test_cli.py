@@ -27,7 +27,7 @@ def test_bare_fit_is_robust_on_digits():
     done = subprocess.run([*COMMAND, "fit", "--json"], capture_output=True, text=True, check=True)
     result = json.loads(done.stdout)
     assert result["clean"] > result["fgsm"] >= result["pgd"] >= 0.85 and not result["warnings"]
-    assert "training" in done.stderr and "Warning" not in done.stderr
+    assert "training" in done.stderr and "Warning" not in done.stderr and "leaked" not in done.stderr
     files = {"config.toml", "history.jsonl", "model.pt", "model.pt2", "checkpoint.pt", "evaluation.json", "report.html"}
     assert files <= {path.name for path in Path("runs/digits").iterdir()}
     test = load_data("digits").test
