@@ -1,6 +1,5 @@
 """The commands. Each parses, calls ``art_flat`` and prints; torch is imported only once one runs."""
 
-import gc
 import inspect
 from functools import cache
 from pathlib import Path
@@ -203,7 +202,4 @@ def keywords() -> set[str]:
 
 
 def main() -> None:
-    try:
-        app(prog_name="art-flat")
-    finally:
-        gc.unfreeze()  # Or extensions such as triton's would report their frozen objects as leaks on the way out.
+    app(prog_name="art-flat")

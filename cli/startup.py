@@ -1,5 +1,6 @@
-"""Starting and ending a command quickly."""
+"""Starting a command quickly."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,5 +16,6 @@ def importing() -> Iterator[None]:
     try:
         yield
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or extensions such as triton's would report their frozen objects as leaks.
     finally:
         gc.enable()
