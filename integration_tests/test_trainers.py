@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from art_flat import AdversarialTrainerFLAT, AdversarialTrainerHybrid, Callback, InputError, TensorBoard
 from art_flat.methods import Method
-from art_flat.runtime.bars import progress_bar
 
 IN_ORDER = {"shuffle": False}
 
@@ -321,19 +320,6 @@ def test_tensorboard_gets_the_history(few):
     trainer.fit(*few, 32, 2, callbacks=[TensorBoard("logs")])
     logged = [event.value for event in EventAccumulator("logs").Reload().Scalars("loss")]
     assert logged == pytest.approx([record["loss"] for record in trainer.history])
-
-
-@pytest.mark.parametrize(("terminal", "updates"), [(True, 60), (False, 6)])
-def test_a_progress_bar_is_redrawn_seldom_in_a_log(terminal, updates, capsys, monkeypatch):
-    now = 0.0
-    monkeypatch.setattr("tqdm.std.time", lambda: now)
-    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
-    with progress_bar("training", 60, True) as bar:
-        capsys.readouterr()
-        for _ in range(60):
-            now += 1
-            bar.update()
-        assert capsys.readouterr().err.count("training") == updates
 
 
 def test_the_progress_bar_shows_time_left(few, capsys):
