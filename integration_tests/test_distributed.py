@@ -60,3 +60,26 @@ def test_the_command_line():
     assert len(Path("two/history.jsonl").read_text().splitlines()) == 2
     sharded = json.loads(torchrun("-m", "art_flat_cli", "evaluate", "two", "-n", 80, "--json"))
     assert sharded["robust"] == pytest.approx(cli_json("evaluate", "two", "-n", 80, "--restart")["robust"], abs=0.013)
+
+
+THREADS_AT_EXIT = """
+import atexit, os, pathlib
+
+def note():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path("threads" + os.environ["RANK"]).write_text("".join(names))
+
+atexit.register(note)
+from art_flat.runs import fit
+run = fit(model="mlp", epochs=1, out="run", extras=False, verbose=False)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_exchanging_thread_outlives_the_script():
+    """One that does can abort the process as Python shuts down, so that a finished job is reported as failed."""
+    Path("script.py").write_text(THREADS_AT_EXIT)
+    torchrun("script.py")
+    for rank in range(2):
+        names = Path(f"threads{rank}").read_text()
+        assert names and "gloo" not in names

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ def join(device: torch.device) -> None:
         return
     if hardware.is_gpu and device.index != local_gpu():
         raise InputError("Under torchrun, call art_flat.engine.distributed.claim_gpu() before building the classifier.")
+    # Imported later, as torch does, it would keep the group in default arguments. The group's threads would then
+    # outlive Python's shutdown, and now and then abort it.
+    import_module("torch.distributed.nn")
     dist.init_process_group(hardware.collective_backend, timeout=_PATIENCE)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
