@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from art_flat.core import speedups
 from art_flat.core.criterion import Criterion, class_indices
 from art_flat.core.masks import SharedMasks
 from art_flat.core.precision import with_scaled_gradient
 from art_flat.core.speedups import Speedups
+from art_flat.core.winograd import TiledConvolutions, is_wide_kernel
 from art_flat.errors import InputError
 from art_flat.runtime import internals
 from art_flat.runtime.hardware import Hardware
@@ -54,7 +56,7 @@ class Network:
         self.fit_steps, self.predict_steps = fit_steps, predict_steps
         self._speedups = Speedups()
         self._compiled: Callable[[Tensor], Any] | None = None
-        self._casts: speedups.KeptCasts | None = None
+        self._prepared: TorchFunctionMode | None = None
         self._batch_size = 1
         self._frozen = self._evaluating = self._whole_batch = False
         self._stochastic = True
@@ -177,14 +179,16 @@ class Network:
     @contextmanager
     def repeating(self) -> Iterator[None]:
         """As ``attacking``, for many passes between which the weights stay as they are."""
-        before = self._casts
+        before = self._prepared
         if before is None and self.dtype != torch.float32:
-            self._casts = speedups.KeptCasts(self.dtype)
+            self._prepared = speedups.KeptCasts(self.dtype)
+        elif before is None and self.hardware.gains_from_tiles and any(map(is_wide_kernel, self.parameters())):
+            self._prepared = TiledConvolutions()
         try:
             with self.attacking():
                 yield
         finally:
-            self._casts = before
+            self._prepared = before
 
     @contextmanager
     def accelerated(self, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
@@ -264,8 +268,8 @@ class Network:
             if dtype != torch.float32:
                 # Autocast's cache would outlive a CUDA graph capture with stale weights.
                 stack.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
-                if self._casts is not None and forward is self.model:
-                    stack.enter_context(self._casts)
+            if self._prepared is not None and forward is self.model:
+                stack.enter_context(self._prepared)
             outputs = forward(given)
         logits = logits_of(outputs, len(x)).float()
         if self.loss.custom is None or isinstance(outputs, Tensor) or self._evaluating:

@@ -67,6 +67,11 @@ class Hardware:
         return self.is_gpu
 
     @property
+    def gains_from_tiles(self) -> bool:
+        """Whether matrix products run about as fast as convolutions. With AVX-512 they can be three times slower."""
+        return self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+    @property
     def takes_any_batch_size(self) -> bool:
         """On a GPU a new batch size costs more in kernel set-up than dropping finished examples saves."""
         return not self.is_gpu

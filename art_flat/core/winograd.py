@@ -1,0 +1,120 @@
+"""Wide 3×3 convolutions with a quarter of the multiplications: F(4×4, 3×3) of Lavin and Gray, arXiv:1509.09308.
+
+The image is cut into tiles. A tile and a kernel are each transformed to 6×6 values, in which form convolving them is
+one product a value. The result is the usual one but for rounding, of a few parts in a million.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_TILE, _PATCH = 4, 6
+_LEAST_CHANNELS = 128
+"""With fewer, the transforms cost about what they save."""
+_LEAST_TILES = 16
+"""In a batch. With fewer, reading the transformed kernels, which are four times as large, takes longest."""
+_LEAST_FILL = 0.7
+"""The share of the tiles that the image must cover."""
+_TILES_AT_ONCE = 256
+"""For each thread: enough for efficient products, and few enough to stay in cache."""
+
+
+def _powers(count: int) -> Tensor:
+    """The matrix that evaluates a polynomial of so many coefficients at five points, and at infinity."""
+    points = torch.tensor([0, 1, -1, 2, -0.5], dtype=torch.float64, device="cpu")
+    return torch.cat([torch.linalg.vander(points, N=count), torch.eye(count).to(points)[-1:]])
+
+
+class _Filter(NamedTuple):
+    """A convolution's weight, ready for tiles."""
+
+    entry: Tensor
+    kernels: Tensor
+    """For each of a patch's values, a matrix from input to output channels."""
+    exit: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "_Filter":
+        kernels = torch.kron(_powers(3), _powers(3)).float() @ weight.permute(2, 3, 1, 0).reshape(9, -1)
+        entry, back = _powers(_PATCH).inverse().T.float(), _powers(_TILE).T.float()
+        return cls(entry, kernels.view(_PATCH**2, weight.shape[1], -1), back)
+
+    def adjoint(self) -> "_Filter":
+        """The filter that gives the input's gradient. Mirroring the tiles saves keeping mirrored kernels."""
+        return _Filter(self.entry.flip(1), self.kernels.mT, self.exit.flip(0))
+
+    def convolve(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        examples, channels, height, width = x.shape
+        rows, columns = _tiles(height), _tiles(width)
+        shape = examples, self.kernels.shape[2], rows * _TILE, columns * _TILE
+        out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        tiles = out.permute(0, 2, 3, 1).view(examples, rows, _TILE, columns, _TILE, -1)
+        border = 0, 0, 1, shape[3] - width + 1, 1, shape[2] - height + 1
+        parts = -(-examples * rows * columns // (_TILES_AT_ONCE * torch.get_num_threads()))
+        for given, wanted in zip(x.permute(0, 2, 3, 1).chunk(parts), tiles.chunk(parts), strict=True):
+            patches = nn.functional.pad(given, border).unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE)
+            values = _on_both_axes(self.entry, patches.permute(4, 5, 0, 1, 2, 3))
+            found = _on_both_axes(self.exit, values.view(_PATCH**2, -1, channels) @ self.kernels)
+            found = found.view(_TILE, _TILE, len(given), rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
+            torch.add(found, 0 if bias is None else bias, out=wanted)
+        return out if shape[2:] == (height, width) else out[:, :, :height, :width].clone()
+
+
+def _tiles(pixels: int) -> int:
+    return -(-pixels // _TILE)
+
+
+def _on_both_axes(matrix: Tensor, patches: Tensor) -> Tensor:
+    """Multiply by the matrix along the patches' rows and columns, which are their leading axes."""
+    halfway = (matrix @ patches.reshape(_PATCH, -1)).view(len(matrix), _PATCH, -1)
+    return torch.bmm(matrix.expand(len(matrix), -1, -1), halfway)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, tiled: _Filter, bias: Tensor | None) -> Tensor:
+        return tiled.convolve(x, bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.tiled = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Convolution.apply(gradient, ctx.tiled.adjoint(), None), None, None
+
+
+def is_wide_kernel(weight: Tensor) -> bool:
+    return weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= _LEAST_CHANNELS
+
+
+class TiledConvolutions(TorchFunctionMode):
+    """Within this block, the convolutions that gain from tiles use them. Each frozen weight is transformed once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._filters: dict[Tensor, _Filter] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.conv2d or kwargs or not _gains(*args):
+            return func(*args, **(kwargs or {}))
+        x, weight, bias = args[:3]
+        if weight not in self._filters:
+            self._filters[weight] = _Filter.of(weight)
+        return _Convolution.apply(x, self._filters[weight], bias)
+
+
+def _gains(x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> bool:
+    """Given the arguments of ``conv2d``. The settings are its stride, padding, dilation and groups."""
+    plain = settings in (((1, 1), (1, 1), (1, 1), 1), ((1, 1), "same", (1, 1), 1))
+    frozen = (
+        isinstance(weight, nn.Parameter) and not weight.requires_grad and not (bias is not None and bias.requires_grad)
+    )
+    if not (plain and frozen and is_wide_kernel(weight) and x.is_contiguous(memory_format=torch.channels_last)):
+        return False
+    examples, _, height, width = x.shape
+    tiles = _tiles(height) * _tiles(width)
+    enough = examples * tiles >= _LEAST_TILES and height * width >= _LEAST_FILL * tiles * _TILE**2
+    return enough and x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
