@@ -165,3 +165,10 @@ def test_format_1_warnings_keep_their_meaning(sentence, kind):
     assert kinds(Report.from_dict(saved)) == ["constant"] and not Report.from_dict(saved).unreliable
     report = Report.from_dict(saved | {"warnings": [sentence]})
     assert kinds(report) == [kind] and report.unreliable
+
+
+@pytest.mark.parametrize(("channels", "expected"), [(2, 2048), (1024, 64)])
+def test_the_default_batch_on_a_cpu_shrinks_with_the_largest_feature_map(channels, expected):
+    model = nn.Sequential(nn.Conv2d(1, channels, 1), nn.Conv2d(channels, 1, 1), nn.Flatten(), nn.Linear(64, 10))
+    report = quiet(model, torch.rand(4, 1, 8, 8).numpy(), np.arange(4), attacks="fgsm")
+    assert report.settings["batch_size"] == expected and not model[0]._forward_hooks

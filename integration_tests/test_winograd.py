@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import close, flat_weights, trained, wrap
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from art_flat import evaluate
 from art_flat.core import winograd
@@ -19,7 +20,7 @@ from art_flat.runtime.hardware import Hardware
 def tiled(monkeypatch):
     """Small layers use tiles too, on any processor. Gives the shape of each input that did."""
     monkeypatch.setattr(Hardware, "gains_from_tiles", True)
-    for name, value in {"_LEAST_CHANNELS": 2, "_LEAST_TILES": 1, "_LEAST_FILL": 0, "_TILES_AT_ONCE": 5}.items():
+    for name, value in {"_LEAST_CHANNELS": 2, "_LEAST_FILL": 0, "_TILES_AT_ONCE": 5}.items():
         monkeypatch.setattr(winograd, name, value)
     shapes, convolve = [], winograd._Filter.convolve
     monkeypatch.setattr(
@@ -54,7 +55,7 @@ def test_outputs_and_two_orders_of_gradient_are_torchs_own(tiled, seed):
         (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         return y, first, *torch.autograd.grad(first.square().sum(), x)
 
-    with TiledConvolutions():
+    with TiledConvolutions(least_tiles=0):
         found = results()
     assert len(tiled) == 4 and found[0].is_contiguous(memory_format=torch.channels_last)
     for ours, theirs in zip(found, results(), strict=True):
@@ -80,7 +81,7 @@ def test_outputs_and_two_orders_of_gradient_are_torchs_own(tiled, seed):
 )
 def test_other_convolutions_are_left_to_torch(tiled, layer):
     x = images(2, 4, 8, 8)
-    with TiledConvolutions():
+    with TiledConvolutions(least_tiles=0):
         found = layer(x)
     assert not tiled and torch.equal(found, layer(x))
 
@@ -103,13 +104,14 @@ def test_only_wide_layers_with_enough_full_tiles_use_them(shape, gains):
 
 
 def test_each_attack_sees_the_weights_as_they_now_are(tiled):
-    net, x, y = network_of(wrap(two_convolutions())), torch.rand(3, 1, 8, 8), torch.arange(3)
+    net, x, y = network_of(wrap(two_convolutions())), torch.rand(4, 1, 8, 8), torch.arange(4)
     with net.accelerated(x, torch.float32):
-        for blocks in (1, 2):
+        for _ in range(2):
+            tiled.clear()
             expected = slope(net, x, y).gradient
             with net.repeating():
                 close(slope(net, x, y).gradient, expected)
-            assert len(tiled) == 2 * blocks
+            assert len(tiled) == 2
             net.model[2].weight.data.neg_()
 
 
@@ -128,3 +130,22 @@ def test_training_and_evaluation_give_the_same_results_with_tiles(digits, tiled,
     plain_weights, plain_robust, _ = results()
     close(weights, plain_weights, 1e-3)
     assert not tiled and robust == plain_robust
+
+
+@pytest.mark.parametrize(
+    "call", [lambda net, x: checkpoint(net, x, use_reentrant=False), lambda net, x: torch.vmap(net)(x[None])[0]]
+)
+def test_a_model_that_cannot_take_tiles_runs_without(digits, tiled, call):
+    class Wrapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = two_convolutions()
+            del self.net[3]
+
+        def forward(self, x):
+            return call(self.net, x)
+
+    model, x = Wrapped(), digits[0][:32]
+    y = model(torch.from_numpy(x)).argmax(1).numpy()
+    wrapped, plain = (evaluate(net, x, y, eps=0.01, attacks="pgd", verbose=False) for net in (model, model.net))
+    assert 0 < wrapped.robust == plain.robust < 1

@@ -182,7 +182,7 @@ class Network:
         before = self._prepared
         if before is None and self.dtype != torch.float32:
             self._prepared = speedups.KeptCasts(self.dtype)
-        elif before is None and self.hardware.gains_from_tiles and any(map(is_wide_kernel, self.parameters())):
+        elif before is None and self._speedups.tiles:
             self._prepared = TiledConvolutions()
         try:
             with self.attacking():
@@ -210,7 +210,10 @@ class Network:
             else:
                 log.info("The model does not take channels-last tensors (a .view, perhaps), so it runs without.")
         if dtype == torch.float32:
-            return found
+            if not (self.hardware.gains_from_tiles and any(map(is_wide_kernel, self.parameters()))):
+                return found
+            with TiledConvolutions(least_tiles=0):
+                return found._replace(tiles=self._works_with(found, x))
         with internals.FusedAttention() as attention:
             works = self._works_with(found._replace(dtype=dtype), x)
         if not works:
@@ -256,7 +259,7 @@ class Network:
         self._compiled = None
 
     def _forward(self, x: Tensor) -> Tensor:
-        layout, dtype, _ = self._speedups
+        layout, dtype = self._speedups.layout, self.dtype
         # A copy, because the first layer may work in place.
         given = x.clone(memory_format=layout)
         for step in self.predict_steps if self._frozen else self.fit_steps:

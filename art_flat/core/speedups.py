@@ -19,6 +19,8 @@ class Speedups(NamedTuple):
     dtype: torch.dtype = torch.float32
     plain_attention: bool = False
     """The CPU's fused attention is slower in half precision than in float32, and plain products are faster."""
+    tiles: bool = False
+    """Whether repeated passes compute wide convolutions by Winograd's method."""
 
 
 @contextmanager

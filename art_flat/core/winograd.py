@@ -93,28 +93,28 @@ def is_wide_kernel(weight: Tensor) -> bool:
 class TiledConvolutions(TorchFunctionMode):
     """Within this block, the convolutions that gain from tiles use them. Each frozen weight is transformed once."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_tiles: int = _LEAST_TILES) -> None:
         super().__init__()
+        self._least_tiles = least_tiles
         self._filters: dict[Tensor, _Filter] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.conv2d or kwargs or not _gains(*args):
+        if func is not torch.conv2d or kwargs or torch.compiler.is_compiling() or not self._gains(*args):
             return func(*args, **(kwargs or {}))
         x, weight, bias = args[:3]
         if weight not in self._filters:
             self._filters[weight] = _Filter.of(weight)
         return _Convolution.apply(x, self._filters[weight], bias)
 
-
-def _gains(x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> bool:
-    """Given the arguments of ``conv2d``. The settings are its stride, padding, dilation and groups."""
-    plain = settings in (((1, 1), (1, 1), (1, 1), 1), ((1, 1), "same", (1, 1), 1))
-    frozen = (
-        isinstance(weight, nn.Parameter) and not weight.requires_grad and not (bias is not None and bias.requires_grad)
-    )
-    if not (plain and frozen and is_wide_kernel(weight) and x.is_contiguous(memory_format=torch.channels_last)):
-        return False
-    examples, _, height, width = x.shape
-    tiles = _tiles(height) * _tiles(width)
-    enough = examples * tiles >= _LEAST_TILES and height * width >= _LEAST_FILL * tiles * _TILE**2
-    return enough and x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+    def _gains(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> bool:
+        """Given the arguments of ``conv2d``. The settings are its stride, padding, dilation and groups."""
+        plain = settings in (((1, 1), (1, 1), (1, 1), 1), ((1, 1), "same", (1, 1), 1))
+        frozen = all(
+            isinstance(own, nn.Parameter) and not own.requires_grad for own in (weight, bias) if own is not None
+        )
+        if not (plain and frozen and is_wide_kernel(weight) and x.is_contiguous(memory_format=torch.channels_last)):
+            return False
+        examples, _, height, width = x.shape
+        tiles = _tiles(height) * _tiles(width)
+        enough = examples * tiles >= self._least_tiles and height * width >= _LEAST_FILL * tiles * _TILE**2
+        return enough and x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)

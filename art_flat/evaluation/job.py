@@ -1,6 +1,5 @@
 """One call of ``evaluate`` or ``sweep``: check the request, attack each curve, and write the reports."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -62,12 +61,12 @@ def run_evaluation(
     net, device = target.net, target.net.device
     threats = [Threat.build(request.eps, options.norm, target.bounds, target.shape, device) for request in requests]
     processes.join(device)
-    batch_size = options.batch_size or net.hardware.attack_batch_size(math.prod(target.shape))
     with private_streams(options.seed, device), net.evaluating():
         x, y = Expected(target.shape, target.classes, threats[0]).read(x, y)
         y = class_indices(y)
         sample = torch.from_numpy(x[:: max(1, len(x) // 64)]).to(device)
         refuse(problem for threat in threats for problem in _scale_problems(threat, x, sample))
+        batch_size = options.batch_size or target.batch_size(sample[:2])
         caveats = [*map(as_caveat, options.caveats), *target.check(sample[: min(8, batch_size)])]
         identity = {
             "weights": state_digest(net.model.state_dict()),

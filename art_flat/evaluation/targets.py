@@ -1,5 +1,6 @@
 """The model under evaluation, from any of the forms in which a caller may hold it."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,16 @@ class Target:
         if self.classifier is None:
             return brief([type(layer).__name__ for layer in self.net.modules])
         return brief((adapter.layer_summary(self.classifier), adapter.preprocessing_summary(self.classifier)))
+
+    def batch_size(self, x: Tensor) -> int:
+        """How many inputs like ``x`` to attack at once."""
+        maps = {1}
+        with ExitStack() as hooks:
+            for layer in self.net.modules:
+                if isinstance(layer, nn.Conv2d):
+                    hooks.enter_context(layer.register_forward_hook(lambda _, __, out: maps.add(out[0].numel())))
+            self.net.trial(x)
+        return self.net.hardware.attack_batch_size(x[0].numel(), max(maps))
 
     def check(self, x: Tensor) -> list[Caveat]:
         """Try the model, and refuse a classifier that serves other answers than the ones that would be measured."""

@@ -94,11 +94,14 @@ class Hardware:
         narrow = layer.in_channels // layer.groups < 16
         return self.is_gpu or not (narrow and max(layer.kernel_size) == 1 and max(layer.stride) > 1)
 
-    def attack_batch_size(self, values: int) -> int:
-        """For inputs of so many values: enough to fill a GPU; on a CPU, few enough that activations stay in cache."""
+    def attack_batch_size(self, values: int, largest_map: int) -> int:
+        """Enough to fill a GPU; on a CPU, few enough that activations stay in cache.
+
+        The arguments count one example's values: in the input, and in the largest output of a convolution.
+        """
         if self.is_gpu:
             return 64 * min(64, max(1, 50_000 // values))
-        return min(2048, max(8, 400_000 // values))
+        return min(2048, max(8, min(400_000 // values, 2**22 // largest_map)))
 
     def keeps_resident(self, size: int) -> bool:
         """Whether data of so many bytes should move to the device once, and stay."""

@@ -27,7 +27,7 @@ class EvaluationKeywords(TypedDict, total=False):
         Setting(False, "True puts the adversarial examples in the report. Given an .npz file, it saves them too."),
     ]
     seed: Annotated[Seed, Setting(0, "With the batch size, it fixes the result.")]
-    batch_size: Annotated[Count | None, Setting(None, "By default it follows from the input size and the device.")]
+    batch_size: Annotated[Count | None, Setting(None, "By default it follows from the model and the device.")]
     precision: Annotated[Precision, Setting("auto", "Of the attacks' passes. Results are always checked in float32.")]
     checkpoint: Annotated[Path | None, Setting(None, "A file to save progress in, and to resume from.")]
     checks: Annotated[bool, Setting(True, "Whether to run the sanity checks.")]
