@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from art_flat.core import speedups
 from art_flat.core.criterion import Criterion, class_indices
 from art_flat.core.masks import SharedMasks
+from art_flat.core.patchwork import Patchwork
 from art_flat.core.precision import with_scaled_gradient
 from art_flat.core.speedups import Speedups
 from art_flat.core.winograd import TiledConvolutions, is_wide_kernel
@@ -57,6 +58,7 @@ class Network:
         self._speedups = Speedups()
         self._compiled: Callable[[Tensor], Any] | None = None
         self._prepared: TorchFunctionMode | None = None
+        self._patchwork: Patchwork | None = None
         self._batch_size = 1
         self._frozen = self._evaluating = self._whole_batch = False
         self._stochastic = True
@@ -191,6 +193,20 @@ class Network:
             self._prepared = before
 
     @contextmanager
+    def patching(self, x: Tensor) -> Iterator[Patchwork | None]:
+        """While evaluating, for passes without gradients on versions of ``x`` that differ in small parts.
+
+        Gives the ``Patchwork`` that makes them, if the model has been traced and gains from one.
+        """
+        model = self.model
+        if self.hardware.gains_from_patches and isinstance(model, fx.GraphModule):
+            self._patchwork = Patchwork(model) if Patchwork.suits(model, self._preprocessed(x)) else None
+        try:
+            yield self._patchwork
+        finally:
+            self._patchwork = None
+
+    @contextmanager
     def accelerated(self, x: Tensor, dtype: torch.dtype) -> Iterator[None]:
         """For the block, run inputs like ``x`` in channels-last and ``dtype``; each only if the model bears it."""
         with self.running(self.fastest(x, dtype)):
@@ -258,20 +274,23 @@ class Network:
     def uncompile(self) -> None:
         self._compiled = None
 
-    def _forward(self, x: Tensor) -> Tensor:
-        layout, dtype = self._speedups.layout, self.dtype
+    def _preprocessed(self, x: Tensor) -> Tensor:
+        layout = self._speedups.layout
         # A copy, because the first layer may work in place.
         given = x.clone(memory_format=layout)
         for step in self.predict_steps if self._frozen else self.fit_steps:
             given = step(given)
-        given = given.contiguous(memory_format=layout if given.ndim == 4 else torch.contiguous_format)
+        return given.contiguous(memory_format=layout if given.ndim == 4 else torch.contiguous_format)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        given, dtype = self._preprocessed(x), self.dtype
         usual = self._whole_batch and not self._evaluating
-        forward = self._compiled if usual and self._compiled is not None else self.model
+        forward = self._compiled if usual and self._compiled is not None else self._patchwork or self.model
         with ExitStack() as stack:
             if dtype != torch.float32:
                 # Autocast's cache would outlive a CUDA graph capture with stale weights.
                 stack.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
-            if self._prepared is not None and forward is self.model:
+            if self._prepared is not None and forward is not self._compiled:
                 stack.enter_context(self._prepared)
             outputs = forward(given)
         logits = logits_of(outputs, len(x)).float()

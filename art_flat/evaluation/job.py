@@ -66,8 +66,9 @@ def run_evaluation(
         y = class_indices(y)
         sample = torch.from_numpy(x[:: max(1, len(x) // 64)]).to(device)
         refuse(problem for threat in threats for problem in _scale_problems(threat, x, sample))
-        batch_size = options.batch_size or target.batch_size(sample[:2])
-        caveats = [*map(as_caveat, options.caveats), *target.check(sample[: min(8, batch_size)])]
+        suited = target.trial(sample[:8][: options.batch_size])
+        batch_size = options.batch_size or suited
+        caveats = [*map(as_caveat, options.caveats), *target.caveats]
         identity = {
             "weights": state_digest(net.model.state_dict()),
             "model or preprocessing": target.summary,

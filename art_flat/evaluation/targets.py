@@ -41,24 +41,28 @@ class Target:
             return brief([type(layer).__name__ for layer in self.net.modules])
         return brief((adapter.layer_summary(self.classifier), adapter.preprocessing_summary(self.classifier)))
 
-    def batch_size(self, x: Tensor) -> int:
-        """How many inputs like ``x`` to attack at once."""
+    @property
+    def caveats(self) -> list[Caveat]:
+        if self.classifier is None or not self.classifier.postprocessing_defences:
+            return []
+        ignored = "The classifier's postprocessing defences were left out: the attacks and accuracies use raw outputs."
+        return [Caveat(POSTPROCESSING, ignored)]
+
+    def trial(self, x: Tensor) -> int:
+        """Try the model, and return how many inputs like ``x`` to attack at once.
+
+        A classifier that serves other answers than the ones that would be measured is refused.
+        """
         maps = {1}
         with ExitStack() as hooks:
             for layer in self.net.modules:
                 if isinstance(layer, nn.Conv2d):
                     hooks.enter_context(layer.register_forward_hook(lambda _, __, out: maps.add(out[0].numel())))
-            self.net.trial(x)
+            if self.classifier is None:
+                self.net.trial(x)
+            else:
+                refuse(disagreements(self.classifier, self.net, x))
         return self.net.hardware.attack_batch_size(x[0].numel(), max(maps))
-
-    def check(self, x: Tensor) -> list[Caveat]:
-        """Try the model, and refuse a classifier that serves other answers than the ones that would be measured."""
-        if self.classifier is None:
-            self.net.trial(x)
-            return []
-        refuse(disagreements(self.classifier, self.net, x))
-        ignored = "The classifier's postprocessing defences were left out: the attacks and accuracies use raw outputs."
-        return [Caveat(POSTPROCESSING, ignored)] if self.classifier.postprocessing_defences else []
 
 
 def target_of(model: Model, x: Examples, clip_values: Any) -> Target:

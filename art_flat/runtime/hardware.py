@@ -72,6 +72,11 @@ class Hardware:
         return self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
     @property
+    def gains_from_patches(self) -> bool:
+        """Whether computing parts of feature maps saves time. They come in many shapes, each new to a GPU's kernels."""
+        return not self.is_gpu
+
+    @property
     def takes_any_batch_size(self) -> bool:
         """On a GPU a new batch size costs more in kernel set-up than dropping finished examples saves."""
         return not self.is_gpu

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from art_flat.core.network import Network
 from art_flat.core.norms import per_example
+from art_flat.core.patchwork import Patchwork
 from art_flat.evaluation.attacks.base import Stage, Suite, Task
 from art_flat.evaluation.attacks.spaces import OffsetSpace, Space, UnitSpace
 
@@ -99,9 +101,12 @@ def _fab(task: Task, rival: int, net: Network, x: Tensor, y: Tensor) -> Tensor:
 
 def _square(task: Task, queries: int, net: Network, x: Tensor, y: Tensor) -> Tensor:
     space = _space(task, net, x, as_image=True)
-    attack = _RowSquare(space, y, **_settings(task, space), n_queries=queries, resc_schedule=queries < _QUERIES)
-    attack.init_hyperparam(space.start)
-    return space.raw(attack.attack_single_run(space.start, torch.arange(len(x), device=x.device))[1])
+    settings = _settings(task, space) | {"n_queries": queries, "resc_schedule": queries < _QUERIES}
+    changes_one_window = isinstance(space, UnitSpace) and task.threat.ball.is_box
+    with net.patching(x) if changes_one_window else nullcontext() as patchwork:
+        attack = _RowSquare(space, y, patchwork, **settings)
+        attack.init_hyperparam(space.start)
+        return space.raw(attack.attack_single_run(space.start, attack.rows)[1])
 
 
 def _settings(task: Task, space: Space) -> dict[str, Any]:
@@ -121,15 +126,27 @@ def _is_image(task: Task) -> bool:
 
 
 class _RowSquare(SquareAttack):
-    """Square drops examples as it breaks them. Handed row numbers as labels, it tells the space which are left."""
+    """Square drops examples as it breaks them. Handed row numbers as labels, it tells the space which are left.
 
-    def __init__(self, space: Space, labels: Tensor, **settings: Any) -> None:
+    Each query varies the point with the lowest loss so far, so a ``patchwork`` is given that point as its base.
+    """
+
+    def __init__(self, space: Space, labels: Tensor, patchwork: Patchwork | None, **settings: Any) -> None:
         super().__init__(lambda unit: space(unit, self.rows), **settings)
-        self.labels = labels
+        self.labels, self.patchwork = labels, patchwork
+        self.rows: Tensor = torch.arange(len(labels), device=labels.device)
+        self.lowest = torch.full_like(labels, torch.inf, dtype=torch.float32)
 
     def margin_and_loss(self, x: Tensor, y: Tensor) -> Any:
+        if self.patchwork and len(y) < len(self.rows):
+            self.patchwork.narrow(torch.searchsorted(self.rows, y))
         self.rows = y
-        return super().margin_and_loss(x, self.labels[y])
+        margin, loss = super().margin_and_loss(x, self.labels[y])
+        if self.patchwork:
+            better = (loss < self.lowest[y]).nonzero()[:, 0]
+            self.lowest[y[better]] = loss[better]
+            self.patchwork.adopt(better)
+        return margin, loss
 
 
 def _differentiable(space: Space) -> Any:
