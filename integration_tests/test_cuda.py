@@ -143,4 +143,4 @@ def test_the_users_own_loop(digits):
 
 def test_the_command_line():
     assert cli_json("fit", "--device", "cuda", "--out", "run")["pgd"] > 0.85
-    assert "APGD" in cli("evaluate", "run", "--device", "cpu", "-n", 50).stdout
+    assert "triage" in cli("evaluate", "run", "--device", "cpu", "-n", 50).stdout
