@@ -89,10 +89,10 @@ def test_other_convolutions_are_left_to_torch(tiled, layer):
 @pytest.mark.parametrize(
     ("shape", "gains"),
     [
-        ((4, 128, 8, 8), True),
+        ((4, 64, 8, 8), True),
         ((4, 128, 7, 7), True),
-        ((4, 64, 8, 8), False),
-        ((3, 128, 8, 8), False),
+        ((4, 32, 8, 8), False),
+        ((3, 64, 8, 8), False),
         ((16, 128, 2, 2), False),
     ],
 )

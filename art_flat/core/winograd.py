@@ -4,6 +4,7 @@ The image is cut into tiles. A tile and a kernel are each transformed to 6×6 va
 one product a value. The result is the usual one but for rounding, of a few parts in a million.
 """
 
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _TILE, _PATCH = 4, 6
-_LEAST_CHANNELS = 128
+_LEAST_CHANNELS = 64
 """With fewer, the transforms cost about what they save."""
 _LEAST_TILES = 16
 """In a batch. With fewer, reading the transformed kernels, which are four times as large, takes longest."""
@@ -27,6 +28,25 @@ def _powers(count: int) -> Tensor:
     return torch.cat([torch.linalg.vander(points, N=count), torch.eye(count).to(points)[-1:]])
 
 
+class _Scratch:
+    """Two buffers, written in turn. They stay in cache, whereas new memory would have to be paged in at each step."""
+
+    def __init__(self) -> None:
+        self._buffers = cycle([torch.empty(0, dtype=torch.float32, device="cpu") for _ in range(2)])
+
+    def take(self, *shape: int) -> Tensor:
+        """Memory that holds its values until the second ``take`` from now."""
+        return next(self._buffers).resize_(shape)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.bmm(left, right, out=self.take(len(left), left.shape[1], right.shape[2]))
+
+    def on_both_axes(self, matrix: Tensor, patches: Tensor) -> Tensor:
+        """Multiply by the matrix along the patches' rows and columns, which are their leading axes."""
+        halfway = self.product(matrix[None], patches.view(1, _PATCH, -1)).view(len(matrix), _PATCH, -1)
+        return self.product(matrix.expand(len(matrix), -1, -1), halfway)
+
+
 class _Filter(NamedTuple):
     """A convolution's weight, ready for tiles."""
 
@@ -34,20 +54,21 @@ class _Filter(NamedTuple):
     kernels: Tensor
     """For each of a patch's values, a matrix from input to output channels."""
     exit: Tensor
+    scratch: _Scratch
 
     @classmethod
-    def of(cls, weight: Tensor) -> "_Filter":
+    def of(cls, weight: Tensor, scratch: _Scratch) -> "_Filter":
         kernels = torch.kron(_powers(3), _powers(3)).float() @ weight.permute(2, 3, 1, 0).reshape(9, -1)
         entry, back = _powers(_PATCH).inverse().T.float(), _powers(_TILE).T.float()
-        return cls(entry, kernels.view(_PATCH**2, weight.shape[1], -1), back)
+        return cls(entry, kernels.view(_PATCH**2, weight.shape[1], -1), back, scratch)
 
     def adjoint(self) -> "_Filter":
         """The filter that gives the input's gradient. Mirroring the tiles saves keeping mirrored kernels."""
-        return _Filter(self.entry.flip(1), self.kernels.mT, self.exit.flip(0))
+        return _Filter(self.entry.flip(1), self.kernels.mT, self.exit.flip(0), self.scratch)
 
     def convolve(self, x: Tensor, bias: Tensor | None) -> Tensor:
         examples, channels, height, width = x.shape
-        rows, columns = _tiles(height), _tiles(width)
+        rows, columns, scratch = _tiles(height), _tiles(width), self.scratch
         shape = examples, self.kernels.shape[2], rows * _TILE, columns * _TILE
         out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         tiles = out.permute(0, 2, 3, 1).view(examples, rows, _TILE, columns, _TILE, -1)
@@ -55,8 +76,9 @@ class _Filter(NamedTuple):
         parts = -(-examples * rows * columns // (_TILES_AT_ONCE * torch.get_num_threads()))
         for given, wanted in zip(x.permute(0, 2, 3, 1).chunk(parts), tiles.chunk(parts), strict=True):
             patches = nn.functional.pad(given, border).unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE)
-            values = _on_both_axes(self.entry, patches.permute(4, 5, 0, 1, 2, 3))
-            found = _on_both_axes(self.exit, values.view(_PATCH**2, -1, channels) @ self.kernels)
+            patches = patches.permute(4, 5, 0, 1, 2, 3)
+            values = scratch.on_both_axes(self.entry, scratch.take(*patches.shape).copy_(patches))
+            found = scratch.on_both_axes(self.exit, scratch.product(values.view(_PATCH**2, -1, channels), self.kernels))
             found = found.view(_TILE, _TILE, len(given), rows, columns, -1).permute(2, 3, 0, 4, 1, 5)
             torch.add(found, 0 if bias is None else bias, out=wanted)
         return out if shape[2:] == (height, width) else out[:, :, :height, :width].clone()
@@ -64,12 +86,6 @@ class _Filter(NamedTuple):
 
 def _tiles(pixels: int) -> int:
     return -(-pixels // _TILE)
-
-
-def _on_both_axes(matrix: Tensor, patches: Tensor) -> Tensor:
-    """Multiply by the matrix along the patches' rows and columns, which are their leading axes."""
-    halfway = (matrix @ patches.reshape(_PATCH, -1)).view(len(matrix), _PATCH, -1)
-    return torch.bmm(matrix.expand(len(matrix), -1, -1), halfway)
 
 
 class _Convolution(torch.autograd.Function):
@@ -97,13 +113,14 @@ class TiledConvolutions(TorchFunctionMode):
         super().__init__()
         self._least_tiles = least_tiles
         self._filters: dict[Tensor, _Filter] = {}
+        self._scratch = _Scratch()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.conv2d or kwargs or torch.compiler.is_compiling() or not self._gains(*args):
             return func(*args, **(kwargs or {}))
         x, weight, bias = args[:3]
         if weight not in self._filters:
-            self._filters[weight] = _Filter.of(weight)
+            self._filters[weight] = _Filter.of(weight, self._scratch)
         return _Convolution.apply(x, self._filters[weight], bias)
 
     def _gains(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> bool:
