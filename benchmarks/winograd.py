@@ -1,4 +1,4 @@
-"""Evaluating with PGD-10 on a CPU with AVX2: with Winograd's convolutions, without them, and in torchattacks."""
+"""Evaluating with PGD-10 on a CPU: with Winograd's convolutions, without them, and in torchattacks."""
 
 from functools import partial
 from unittest.mock import patch

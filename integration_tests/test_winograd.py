@@ -103,6 +103,22 @@ def test_only_wide_layers_with_enough_full_tiles_use_them(shape, gains):
     assert (found.grad_fn.name() == "_ConvolutionBackward") == gains
 
 
+@pytest.mark.parametrize(
+    ("device", "vectors", "name", "gains"),
+    [
+        ("cpu", "AVX2", "AMD EPYC", True),
+        ("cpu", "AVX512", "Intel Xeon 2.00GHz", True),
+        ("cpu", "AVX512", "AMD EPYC", False),
+        ("cpu", "DEFAULT", "Apple M2", False),
+        ("cuda", "AVX2", "AMD EPYC", False),
+    ],
+)
+def test_only_processors_with_fast_products_use_them(monkeypatch, device, vectors, name, gains):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    assert Hardware(torch.device(device)).gains_from_tiles == gains
+
+
 def test_each_attack_sees_the_weights_as_they_now_are(tiled):
     net, x, y = network_of(wrap(two_convolutions())), torch.rand(4, 1, 8, 8), torch.arange(4)
     with net.accelerated(x, torch.float32):

@@ -68,8 +68,14 @@ class Hardware:
 
     @property
     def gains_from_tiles(self) -> bool:
-        """Whether matrix products run about as fast as convolutions. With AVX-512 they can be three times slower."""
-        return self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        """Whether matrix products run about as fast as convolutions.
+
+        They come from MKL, which uses AVX-512 on Intel's processors. On AMD's they can then be three times slower.
+        """
+        if self.device.type != "cpu":
+            return False
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return vectors == "AVX2" or (vectors == "AVX512" and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
 
     @property
     def gains_from_patches(self) -> bool:
