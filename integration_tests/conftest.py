@@ -14,6 +14,13 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("ART_FLAT_DATA", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def pictures(request, monkeypatch):
+    """Every page builds its figures. Painting them takes seconds, so only tests marked ``pictures`` do that."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr("art_flat.report.page._png", lambda figure: "")
+
+
 @pytest.fixture(scope="session")
 def digits():
     return load_digit_arrays()

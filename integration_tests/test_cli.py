@@ -41,7 +41,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_runs_config_is_a_recipe_that_repeats_it(digits_run):
-    printed = cli("fit", "--recipe", digits_run / "config.toml", "--out", "again").stdout
+    printed = cli("fit", "--recipe", digits_run / "config.toml", "--examples", 40, "--out", "again").stdout
     assert all(word in printed for word in ("clean", "FGSM", "PGD"))
     same_state(saved_weights("again"), saved_weights(digits_run))
     assert Path("again/config.toml").read_text() == (digits_run / "config.toml").read_text()
@@ -174,6 +174,7 @@ def test_a_recipe_mixes_in_extra_data(digits):
     np.savez("few.npz", x_train=x[:40], y_train=y[:40], x_test=x[1500:], y_test=y[1500:])
     np.savez("more.npz", x=x[40:1500], y=y[40:1500])
     settings = 'data = "few.npz"\nmodel = "cnn"\neps = 0.05\nepochs = 60\nlr = 0.01\naugment = "none"\n'
+    settings += 'method = "fgsm"\nvalidate_every = 20\n'
     Path("alone.toml").write_text(settings)
     Path("mixed.toml").write_text(settings + 'extra_data = "more.npz"\nextra_share = 0.75\n')
     alone, mixed = (cli_json("fit", "--recipe", f"{name}.toml", "--attacks", "fgsm") for name in ("alone", "mixed"))

@@ -35,6 +35,7 @@ method = "standard"
 """
 
 
+@pytest.mark.pictures
 def test_a_grid_runs_once_and_writes_its_tables(monkeypatch):
     Path("grid.toml").write_text(GRID)
     assert "2 cells are not finished" in cli("compare", "grid.toml", "--only", "standard").stdout

@@ -53,6 +53,7 @@ def test_every_method_is_documented():
     assert [name for name in METHODS if f"| `{name}`" not in page and f", `{name}` |" not in page] == []
 
 
+@pytest.mark.pictures
 def test_the_readmes_examples_train_a_robust_model():
     (script,) = [text for language, text in blocks(README) if language == "python"]
     exec(compile(script, "README.md", "exec"), names := {})

@@ -108,6 +108,7 @@ def payments(rows=12_000):
     return table.mask(rng.random(table.shape) < 0.04).assign(kind=np.where(fraud, "fraud", "fine"))
 
 
+@pytest.mark.pictures
 def test_the_defaults_keep_a_rare_class():
     payments().to_csv("payments.csv", index=False)
     result = cli_json("fit", "--data", "payments.csv", "--label", "kind", "--out", "run", "--show-examples")

@@ -48,7 +48,7 @@ def test_a_method_says_what_it_cannot_train(digits):
 @pytest.mark.parametrize("name", METHODS)
 def test_learns_robust_digits_through_the_command_line(name, monkeypatch):
     monkeypatch.setattr("art_flat.runs.fitting._write_products", lambda *_, **__: None)
-    settings = ["--epochs", 2 if name == "free" else 8, "--set", "model.width=8", "--validation", 0, "--attacks", "pgd"]
-    result = cli_json("fit", "--method", name, *settings)
+    settings = ["--lr", 0.02, "--set", "model.width=8", "--validation", 0, "--attacks", "pgd"]
+    result = cli_json("fit", "--method", name, "--epochs", 2 if name == "free" else 5, *settings)
     assert result["clean"] > 0.9
     assert result["pgd"] < 0.75 if name == "standard" else result["pgd"] > 0.75

@@ -47,6 +47,7 @@ def test_figures_of_any_classifier(digits_run, digits):
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on the PATH")
+@pytest.mark.pictures
 def test_the_page_in_a_browser_keeps_markup_as_text(digits_run, digits):
     from playwright.sync_api import sync_playwright
 
@@ -66,6 +67,7 @@ def test_the_page_in_a_browser_keeps_markup_as_text(digits_run, digits):
         assert [url for url in requests if not url.startswith("data:")] == [address]
 
 
+@pytest.mark.pictures
 def test_an_unfinished_run_has_a_report_too(digits_run):
     Path("run").mkdir()
     for name in ("config.toml", "history.jsonl"):

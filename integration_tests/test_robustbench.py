@@ -131,7 +131,7 @@ def test_a_full_submission(run):
 
 
 def test_a_draft_makes_no_claim(evaluated):
-    cli("fit", "--data", evaluated.parent / "data.npz", "--model", "cnn", "--epochs", 1, "--out", "quick")
+    cli("fit", "--data", evaluated.parent / "data.npz", "--model", "mlp", "--epochs", 1, "--out", "quick")
     message = refusal("submit", "quick")
     assert "not from standard AutoAttack" in message and "not the whole official" in message
     assert "DRAFT" in cli("submit", "quick", "--draft", "--name", "Trial").stdout

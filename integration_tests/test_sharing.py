@@ -18,6 +18,7 @@ from art_flat.runs.describing import without_folders
 QUICK = ["--epochs", 1, "--model", "mlp", "--attacks", "fgsm", "--examples", 30]
 
 
+@pytest.mark.pictures
 def test_the_page_holds_no_folder_and_examples_only_on_request(digits):
     (secret := Path("my secret folder").resolve()).mkdir()
     np.savez(secret / "data.npz", x=digits[0][:200], y=digits[1][:200])

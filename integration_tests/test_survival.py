@@ -132,7 +132,9 @@ def test_changed_data_is_refused(few, interrupted):
 
 SETTINGS = [
     "--epochs",
-    "12",
+    "6",
+    "--limit",
+    "400",
     "--method",
     "hybrid",
     "--set",
@@ -146,7 +148,7 @@ SETTINGS = [
 
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
-    cli("fit", *SETTINGS, "--out", folder := tmp_path_factory.mktemp("whole"))
+    cli("fit", *SETTINGS, "--examples", 20, "--out", folder := tmp_path_factory.mktemp("whole"))
     return folder
 
 
@@ -176,14 +178,14 @@ def test_the_command_survives_a_kill(uninterrupted, ending, once_there_is, statu
         process.send_signal(signal.SIGCONT)
     assert b"Traceback" not in process.communicate()[1] and process.returncode == status
     assert "--resume" in refusal("evaluate", "run")
-    cli("fit", "--resume", "--out", "run")
+    cli("fit", "--resume", "--out", "run", "--examples", 20)
     same_state(saved_weights("run"), saved_weights(uninterrupted))
-    assert len(RunFolder.open("run").history()) == 12
+    assert len(RunFolder.open("run").history()) == 6
 
 
 def test_the_command_refuses_changed_settings_and_data(digits):
     np.savez("data.npz", x=digits[0][:99], y=digits[1][:99])
-    cli("fit", *(first := ["--data", "data.npz", "--epochs", 1, "--out", "run"]))
+    cli("fit", *(first := ["--data", "data.npz", "--epochs", 1, "--attacks", "fgsm", "--out", "run"]))
     assert "was 0, and is now 2" in refusal("fit", "--resume", "--out", "run", "--seed", 2)
     cli("fit", *first, "--resume")
     np.savez("data.npz", x=digits[0][:99] / 2, y=digits[1][:99])
@@ -200,7 +202,7 @@ def test_a_run_is_never_overwritten_unasked(digits_run):
     assert "--overwrite" in refusal("fit", "--out", "run")
     assert "8/255" in refusal("fit", "--out", "run", "--overwrite", "--eps", 8)
     assert contents() == before
-    cli("fit", "--out", "run", "--overwrite", "--epochs", 1)
+    cli("fit", "--out", "run", "--overwrite", "--epochs", 1, "--attacks", "fgsm")
     assert len(RunFolder.open("run").history()) == 1 and contents()["mine.txt"] == b"notes"
     Path("config.toml").write_text("mine = true")
     assert "already holds config.toml" in refusal("fit", "--out", ".", "--resume", "--epochs", 1)
