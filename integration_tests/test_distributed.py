@@ -51,7 +51,6 @@ def test_the_trainers():
 
 def test_the_command_line():
     settings = ["--model", "mlp", "--epochs", 2, "--set", "optimizer=sgd", "--lr", 0.02, "--set", "model.width=16"]
-    settings += ["--examples", 100]
     alone = cli_json("fit", *settings, "--out", "one")
     together = json.loads(torchrun("-m", "art_flat_cli", "fit", *settings, "--out", "two", "--json"))
     close(saved_weights("two"), saved_weights("one"), 2e-3)
