@@ -1,6 +1,7 @@
 """``art-flat fit`` and its run folder."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,9 @@ def test_bare_fit_is_robust_on_digits():
     done = subprocess.run([*COMMAND, "fit", "--json"], capture_output=True, text=True, check=True)
     result = json.loads(done.stdout)
     assert result["clean"] > result["fgsm"] >= result["pgd"] >= 0.85 and not result["warnings"]
+    # The output that the README shows is a real one, to within what another processor's rounding does.
+    shown = float(re.search(r"^  robust +([\d.]+)%", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)[1])
+    assert result["robust"] == pytest.approx(shown / 100, abs=0.04) and shown > 80
     assert "training" in done.stderr and "Warning" not in done.stderr and "leaked" not in done.stderr
     files = {"config.toml", "history.jsonl", "model.pt", "model.pt2", "checkpoint.pt", "evaluation.json", "report.html"}
     assert files <= {path.name for path in Path("runs/digits").iterdir()}
