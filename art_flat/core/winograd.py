@@ -38,6 +38,14 @@ class _Scratch:
         """Memory that holds its values until the second ``take`` from now."""
         return next(self._buffers).resize_(shape)
 
+    def framed(self, images: Tensor, rows: int, columns: int) -> Tensor:
+        """Channels-last images amid zeros: enough for so many tiles, and a pixel on every side."""
+        examples, height, width, channels = images.shape
+        frame = self.take(examples, rows * _TILE + 2, columns * _TILE + 2, channels)
+        frame[:, 0] = frame[:, height + 1 :] = frame[:, :, 0] = frame[:, :, width + 1 :] = 0
+        frame[:, 1 : height + 1, 1 : width + 1] = images
+        return frame
+
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left, right, out=self.take(len(left), left.shape[1], right.shape[2]))
 
@@ -72,10 +80,9 @@ class _Filter(NamedTuple):
         shape = examples, self.kernels.shape[2], rows * _TILE, columns * _TILE
         out = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
         tiles = out.permute(0, 2, 3, 1).view(examples, rows, _TILE, columns, _TILE, -1)
-        border = 0, 0, 1, shape[3] - width + 1, 1, shape[2] - height + 1
         parts = -(-examples * rows * columns // (_TILES_AT_ONCE * torch.get_num_threads()))
         for given, wanted in zip(x.permute(0, 2, 3, 1).chunk(parts), tiles.chunk(parts), strict=True):
-            patches = nn.functional.pad(given, border).unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE)
+            patches = scratch.framed(given, rows, columns).unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE)
             patches = patches.permute(4, 5, 0, 1, 2, 3)
             values = scratch.on_both_axes(self.entry, scratch.take(*patches.shape).copy_(patches))
             found = scratch.on_both_axes(self.exit, scratch.product(values.view(_PATCH**2, -1, channels), self.kernels))
